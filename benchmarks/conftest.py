@@ -1,0 +1,63 @@
+"""Each benchmark times tokmap and its peers in turns, and reports the ratios."""
+
+import gc
+import time
+
+import pytest
+
+REPORT = []
+
+
+@pytest.fixture
+def race(benchmark, request):
+    """`race(ours, {"peer": fn}, target=5)` returns the best seconds of each contender.
+
+    The ratio is the fastest peer's time over ours. `beside` holds contenders that are shown but
+    are no peers, and `setup` runs untimed before each call of `ours`, which gets its result.
+    """
+
+    def run(ours, peers, *, beside=None, setup=None, target=None, rounds=5):
+        others = {**peers, **(beside or {})}
+        seconds = dict.fromkeys(others, float("inf"))
+
+        def before_our_turn():
+            for name, contender in others.items():
+                gc.collect()
+                start = time.perf_counter()
+                contender()
+                seconds[name] = min(seconds[name], time.perf_counter() - start)
+            arguments = (setup(),) if setup else ()
+            gc.collect()
+            return arguments, {}
+
+        benchmark.pedantic(ours, setup=before_our_turn, rounds=rounds)
+        seconds["tokmap"] = benchmark.stats.stats.min
+        fastest = min(peers, key=seconds.get)
+        ratio = seconds[fastest] / seconds["tokmap"]
+        benchmark.extra_info.update(seconds=seconds, peer=fastest, ratio=ratio, target=target)
+        times = ", ".join(f"{name} {value * 1e3:.4g} ms" for name, value in seconds.items())
+        verdict = (
+            "" if target is None else f" ({'meets' if ratio >= target else 'MISSES'} {target})"
+        )
+        REPORT.append(f"{request.node.name}: {ratio:.2f}x {fastest}{verdict}; {times}")
+        return seconds
+
+    return run
+
+
+@pytest.fixture
+def record(benchmark, request):
+    """`record(bytes_per_token=41.2)` adds figures that are no times to the report."""
+
+    def add(**figures):
+        benchmark.extra_info.update(figures)
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        REPORT.append(f"{request.node.name}: {shown}")
+
+    return add
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("ratios")
+    for line in REPORT:
+        terminalreporter.line(line)

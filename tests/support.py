@@ -1,0 +1,88 @@
+"""Where the tests and benchmarks find outside data, and the reference tokenizers."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+import tokmap
+
+DATA = Path(os.environ.get("TOKMAP_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(DATA / "tiktoken"))
+
+HUB_TOKENIZERS = {
+    "bert": "google-bert/bert-base-uncased",
+    "mbert": "google-bert/bert-base-multilingual-cased",
+    "gpt2": "openai-community/gpt2",
+    "roberta": "FacebookAI/roberta-base",
+    "xlmr": "FacebookAI/xlm-roberta-base",
+    "t5": "google-t5/t5-small",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "pythia": "EleutherAI/pythia-70m",
+}
+FILE_TOKENIZERS = {
+    "albert": "albert-base-v2",
+    "clip": "clip",
+    "phi3": "phi3-mini",
+    "mistral": "mistral-v1-derived",
+    "qwen": "qwen-50k-derived",
+}
+REFERENCE = [*HUB_TOKENIZERS, *FILE_TOKENIZERS]
+
+OLD_ENGINE = tokenizers.__version__.startswith("0.")
+needs_old_engine = pytest.mark.skipif(not OLD_ENGINE, reason="the oracle is tokenizers 0.23")
+
+
+def data_path(relative):
+    """A path in the data folder. Without it the test skips, and in CI it fails."""
+    path = DATA / relative
+    if not path.exists():
+        reason = f"needs {relative} in the test data folder (set TOKMAP_TEST_DATA)"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return path
+
+
+@functools.cache
+def corpus(language):
+    """Every non-blank line of the "en" or the "multi" corpus."""
+    files = sorted(data_path(f"text/{language}").glob("*.txt"))
+    lines = (line for file in files for line in file.read_text("utf-8").split("\n"))
+    return [line for line in lines if line.strip()]
+
+
+def source(name):
+    """What `tokmap.load` takes for a short name in REFERENCE."""
+    if name in HUB_TOKENIZERS:
+        return HUB_TOKENIZERS[name]
+    return str(data_path(f"tokenizers/{FILE_TOKENIZERS[name]}.tokenizer.json"))
+
+
+@functools.cache
+def reference(name):
+    """The tokmap tokenizer for a short name in REFERENCE, shared between tests."""
+    return tokmap.load(source(name))
+
+
+def tokenizer_file(name):
+    from huggingface_hub import hf_hub_download
+
+    if name in HUB_TOKENIZERS:
+        return hf_hub_download(HUB_TOKENIZERS[name], "tokenizer.json")
+    return source(name)
+
+
+@functools.cache
+def engine(name):
+    """The `tokenizers` object for a short name, ready to encode, shared between tests."""
+    loaded = tokenizers.Tokenizer.from_file(tokenizer_file(name))
+    return loaded if OLD_ENGINE else loaded.compile()
+
+
+@functools.cache
+def model(name, kind="AutoModel"):
+    """A real model that returns its attention, shared between tests."""
+    transformers = pytest.importorskip("transformers")
+    loaded = getattr(transformers, kind).from_pretrained(name, attn_implementation="eager")
+    return loaded.float().eval()

@@ -1,0 +1,8 @@
+"""Tokens to words and characters for any tokenizer, and attention pooled to words."""
+
+from tokmap._errors import AlignmentError, TokmapError
+
+__all__ = [
+    "AlignmentError",
+    "TokmapError",
+]

@@ -1,0 +1,25 @@
+"""Checks of scalar arguments."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from tokmap._errors import InputError, InputTypeError
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def check_integer(name: str, value: Any, minimum: int = 0, maximum: int = 2**31 - 1) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise InputTypeError(f"{name} must be an integer, not {value!r}") from None
+    if not minimum <= number <= maximum:
+        raise InputError(f"{name} must be from {minimum} to {maximum}, not {number}")
+    return number

@@ -1,0 +1,31 @@
+"""Inline helpers over valid UTF-8."""
+
+from libc.stdint cimport uint8_t, uint32_t
+
+
+cdef inline bint is_continuation(uint8_t byte) noexcept nogil:
+    return (byte & 0xC0) == 0x80
+
+
+cdef inline int char_width(uint8_t lead) noexcept nogil:
+    return 1 if lead < 0xC0 else 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+
+
+cdef inline uint32_t code_point(const uint8_t* at) noexcept nogil:
+    if at[0] < 0xC0:
+        return at[0]
+    if at[0] < 0xE0:
+        return (at[0] & 0x1F) << 6 | (at[1] & 0x3F)
+    if at[0] < 0xF0:
+        return (at[0] & 0x0F) << 12 | (at[1] & 0x3F) << 6 | (at[2] & 0x3F)
+    return (at[0] & 0x07) << 18 | (at[1] & 0x3F) << 12 | (at[2] & 0x3F) << 6 | (at[3] & 0x3F)
+
+
+cdef inline bint is_whitespace(uint32_t code) noexcept nogil:
+    # Unicode's White_Space, which unlike str.isspace leaves out U+001C to U+001F.
+    if code < 0x80:
+        return code == 0x20 or 0x09 <= code <= 0x0D
+    return (
+        code == 0x85 or code == 0xA0 or code == 0x1680 or 0x2000 <= code <= 0x200A
+        or code == 0x2028 or code == 0x2029 or code == 0x202F or code == 0x205F or code == 0x3000
+    )

@@ -1,0 +1,74 @@
+"""Threads that live for one call: long-lived pools hang in a forked worker."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokmap._arguments import check_integer
+
+Result = TypeVar("Result")
+
+
+def thread_count(n_threads: int | None) -> int:
+    """The caller's `n_threads`, checked, or the cores that this process may use."""
+    if n_threads is not None:
+        return check_integer("n_threads", n_threads, minimum=1)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def run_tasks(task: Callable[[int], Result], count: int, n_threads: int | None) -> list[Result]:
+    """Return `[task(0), ..., task(count - 1)]`, or raise what the first failing task raised.
+
+    The calling thread works too and sees Ctrl-C between tasks, so tasks should be short.
+    """
+    helpers = min(thread_count(n_threads), count) - 1
+    if helpers <= 0:
+        return [task(index) for index in range(count)]
+
+    results: dict[int, Result] = {}
+    errors: dict[int, BaseException] = {}
+    pending = iter(range(count))
+
+    def work() -> None:
+        index = -1
+        try:
+            while not errors and (index := next(pending, -1)) >= 0:
+                results[index] = task(index)
+        except Exception as error:
+            errors[index] = error
+        except BaseException as interrupt:
+            errors[-1] = interrupt
+
+    threads = [threading.Thread(target=work) for _ in range(helpers)]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[min(errors)]
+    return [results[index] for index in range(count)]
+
+
+def run_over_rows(
+    task: Callable[[int, int], Result],
+    offsets: NDArray[np.int64],
+    grain: int,
+    n_threads: int | None,
+) -> list[Result]:
+    """Call `task(start, stop)` on runs of CSR rows that hold about `grain` items each.
+
+    There is always at least one run, and the runs do not depend on `n_threads`.
+    """
+    rows = len(offsets) - 1
+    if offsets[-1] - offsets[0] < 2 * grain:
+        return [task(0, rows)]
+    cuts = np.searchsorted(offsets, np.arange(offsets[0] + grain, offsets[-1], grain))
+    bounds = sorted({0, *cuts.tolist(), rows})
+    return run_tasks(lambda i: task(bounds[i], bounds[i + 1]), len(bounds) - 1, n_threads)

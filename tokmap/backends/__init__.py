@@ -1,0 +1,1 @@
+"""One module per engine: text to ids, and the piece table."""

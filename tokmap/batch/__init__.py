@@ -1,0 +1,1 @@
+"""Batch, Encoding and the operations on them."""

@@ -1,0 +1,1 @@
+"""Packed UTF-8 texts, word boundaries and vocabularies."""

@@ -1,0 +1,71 @@
+"""Rows of unequal length in one flat array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokmap._kernels import packing
+
+Array = NDArray[Any]
+
+
+def offsets_of(lengths: Any) -> NDArray[np.int64]:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def as_bytes(values: Array) -> NDArray[np.uint8]:
+    return values.reshape(-1).view(np.uint8)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ragged:
+    """`[[7, 8], [], [9]]` is `offsets=[0, 2, 2, 3]`, `values=[7, 8, 9]`.
+
+    Offsets are int64 and start at 0. Values are C-contiguous, `(n,)` or, for spans, `(n, 2)`.
+    """
+
+    offsets: NDArray[np.int64]
+    values: Array
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Array:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def slice(self, start: int, stop: int) -> "Ragged":
+        """Rows `start:stop`, sharing the values."""
+        offsets = self.offsets[start : stop + 1]
+        return Ragged(offsets - offsets[0], self.values[offsets[0] : offsets[-1]])
+
+    def take(self, rows: Array) -> "Ragged":
+        """A copy of these rows, none of them negative."""
+        starts = self.offsets[:-1][rows]
+        offsets = offsets_of(self.offsets[1:][rows] - starts)
+        values = np.empty((offsets[-1], *self.values.shape[1:]), self.values.dtype)
+        if values.size:
+            width = values.nbytes // len(values)
+            packing.copy_rows(as_bytes(self.values), starts, offsets, width, as_bytes(values))
+        return Ragged(offsets, values)
+
+    @staticmethod
+    def concat(parts: Sequence["Ragged"]) -> "Ragged":
+        if len(parts) == 1:
+            return parts[0]
+        return Ragged(
+            offsets_of(np.concatenate([part.lengths for part in parts])),
+            np.concatenate([part.values for part in parts]),
+        )
+
+
+def no_spans(rows: int) -> Ragged:
+    return Ragged(np.zeros(rows + 1, np.int64), np.empty((0, 2), np.int32))

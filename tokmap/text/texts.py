@@ -1,0 +1,98 @@
+"""Texts, checked and packed as UTF-8."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from tokmap._errors import InputError, InputTypeError, TokmapError
+from tokmap._kernels import packing
+from tokmap.text.ragged import Array, Ragged
+
+MAX_TEXT_BYTES = 256 << 20
+
+
+class Texts:
+    """Valid UTF-8, one CSR row of `utf8` per text. Kernels rely on the validity."""
+
+    __slots__ = ("_strings", "utf8")
+
+    def __init__(self, utf8: Ragged, strings: list[str] | None = None) -> None:
+        self.utf8 = utf8
+        self._strings = strings
+
+    def __len__(self) -> int:
+        return len(self.utf8)
+
+    def __getitem__(self, index: int) -> str:
+        if self._strings is not None:
+            return self._strings[index]
+        return str(self.utf8[index].data, "utf-8")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Texts, (self.utf8,)
+
+    @property
+    def strings(self) -> list[str]:
+        """Every text. The list is shared, so it must not be changed."""
+        if self._strings is None:
+            self._strings = packing.read_strings(self.utf8.offsets, self.utf8.values)
+        return self._strings
+
+    def slice(self, start: int, stop: int) -> "Texts":
+        strings = None if self._strings is None else self._strings[start:stop]
+        return Texts(self.utf8.slice(start, stop), strings)
+
+    def take(self, indices: Array) -> "Texts":
+        return Texts(self.utf8.take(indices))
+
+    @staticmethod
+    def concat(parts: Sequence["Texts"]) -> "Texts":
+        return Texts(Ragged.concat([part.utf8 for part in parts]))
+
+
+def list_rows(rows: Any, name: str) -> list[Any]:
+    """A new list from a list, tuple, generator, NumPy array, pandas Series or Arrow array."""
+    if isinstance(rows, str | bytes):
+        raise InputTypeError(
+            f"{name} is one {type(rows).__name__}, but a batch takes one item per row: "
+            "put it in a list"
+        )
+    dimensions = getattr(rows, "ndim", 1)
+    is_table = hasattr(rows, "columns") and not hasattr(rows, "dtype")
+    if isinstance(rows, Mapping | Set) or not isinstance(rows, Iterable) or not dimensions:
+        raise InputTypeError(f"{name} must be a sequence of rows, not {type(rows).__name__}")
+    if is_table:
+        raise InputTypeError(f"{name} is a whole table: pass one of its columns")
+    if hasattr(rows, "to_pylist"):
+        return list(rows.to_pylist())
+    return list(rows.tolist() if dimensions == 1 and hasattr(rows, "tolist") else rows)
+
+
+def pack_texts(texts: Any, name: str = "texts") -> Texts:
+    """Check and pack the caller's texts; an error names the argument, the row and the cause."""
+    strings = list_rows(texts, name)
+    offsets = np.empty(len(strings) + 1, np.int64)
+    bad_row = packing.measure_strings(strings, MAX_TEXT_BYTES, offsets)
+    if bad_row >= 0:
+        raise text_error(strings[bad_row], f"row {bad_row} of {name}")
+    data = np.empty(offsets[-1], np.uint8)
+    packing.write_strings(strings, offsets, data)
+    return Texts(Ragged(offsets, data), strings)
+
+
+def text_error(text: object, place: str) -> TokmapError:
+    """Why `measure_strings` refused this item."""
+    if not isinstance(text, str):
+        is_missing = text is None or (isinstance(text, float) and text != text)
+        found = f"missing ({text})" if is_missing else f"of type {type(text).__name__}"
+        return InputTypeError(f"{place} is {found}, not a string")
+    if len(text) <= MAX_TEXT_BYTES:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            return InputError(
+                f"{place} has a lone surrogate, U+{ord(text[error.start]):04X}, "
+                f"at character {error.start}"
+            )
+    return InputError(f"{place} is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB of UTF-8")
