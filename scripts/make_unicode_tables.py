@@ -127,20 +127,20 @@ def whitespace_step(state: State, character: Character) -> tuple[int, State]:
     return (JOIN if following == state else BREAK), following
 
 
-def build_automaton(step: Step, classes: list[Character]) -> tuple[list[int], list[int]]:
-    """Next states and actions by class and state. State 0 starts; odd states are in a word."""
+def build_automaton(step: Step, classes: list[Character]) -> list[int]:
+    """Per class, each state's next state, then its action. State 0 starts; odd is in a word."""
     states = [State()]
     for state in states:
         states.extend(sorted({step(state, each)[1] for each in classes} - set(states)))
     counters = {False: itertools.count(0, 2), True: itertools.count(1, 2)}
     numbers = {state: next(counters[state.is_word]) for state in states}
     assert max(numbers.values()) < MAX_STATES
-    next_states, actions = ([0] * (len(classes) * MAX_STATES) for _ in range(2))
+    table = [0] * (len(classes) * 2 * MAX_STATES)
     for (index, character), state in itertools.product(enumerate(classes), states):
-        at = index * MAX_STATES + numbers[state]
-        actions[at], following = step(state, character)
-        next_states[at] = numbers[following]
-    return next_states, actions
+        at = index * 2 * MAX_STATES + numbers[state]
+        table[at + MAX_STATES], following = step(state, character)
+        table[at] = numbers[following]
+    return table
 
 
 def c_array(declaration: str, items: Iterable[object]) -> str:
@@ -164,8 +164,7 @@ def make_tables(folder: Path) -> str:
             f"enum {{ RUNS = {len(starts)}, CLASSES = {len(classes)}, STATES = {MAX_STATES} }};\n",
             c_array("int32_t RUN_STARTS", [*starts, CODE_POINTS]),
             c_array("uint8_t RUN_CLASSES", (classes.index(characters[code]) for code in starts)),
-            c_array("uint8_t NEXT_STATES", unicode[0] + whitespace[0]),
-            c_array("int8_t ACTIONS", unicode[1] + whitespace[1]),
+            c_array("int8_t STEPS", unicode + whitespace),
         ]
     )
 

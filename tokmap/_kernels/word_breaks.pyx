@@ -13,15 +13,18 @@ cdef extern from "word_breaks_tables.h" nogil:
         STATES
     const int32_t* RUN_STARTS
     const uint8_t* RUN_CLASSES
-    const uint8_t* NEXT_STATES
-    const int8_t* ACTIONS
+    const int8_t* STEPS
 
 # Most code points are of class 0, so most of these pages are never touched.
 cdef uint8_t CLASS_OF[0x110000]
+# Each class's row of each automaton. Through a pointer, only one load waits for the last state.
+cdef const int8_t* ROWS[2][CLASSES]
 
 
-cdef void expand_runs() noexcept nogil:
-    cdef int run
+cdef void expand_tables() noexcept nogil:
+    cdef int row, run
+    for row in range(2 * CLASSES):
+        ROWS[row // CLASSES][row % CLASSES] = &STEPS[row * 2 * STATES]
     for run in range(RUNS):
         if RUN_CLASSES[run]:
             memset(
@@ -29,7 +32,7 @@ cdef void expand_runs() noexcept nogil:
             )
 
 
-expand_runs()
+expand_tables()
 
 
 cdef struct Cursor:
@@ -48,22 +51,22 @@ cdef Py_ssize_t mark_boundaries(
 ) noexcept nogil:
     # A mark is twice a boundary's character, plus 1 if a word ends there. Every character writes
     # one and its action decides whether it stays, since a branch would miss at each word.
-    cdef const uint8_t* next_states = NEXT_STATES + automaton * CLASSES * STATES
-    cdef const int8_t* actions = ACTIONS + automaton * CLASSES * STATES
+    cdef const int8_t** rows = ROWS[automaton]
+    cdef const int8_t* row
     cdef const uint8_t* at = cursor.at
     cdef uint32_t twice_char = 2 * cursor.index
-    cdef size_t row, state = 0
+    cdef size_t state = 0
     cdef Py_ssize_t count = 0
     while at < end:
         if at[0] < 0x80:
-            row = CLASS_OF[at[0]] * STATES
+            row = rows[CLASS_OF[at[0]]]
             at += 1
         else:
-            row = CLASS_OF[code_point(at)] * STATES
+            row = rows[CLASS_OF[code_point(at)]]
             at += char_width(at[0])
         marks[count] = twice_char | (state & 1)
-        count += (actions + row)[state]
-        state = (next_states + row)[state]
+        count += row[STATES + state]
+        state = <uint8_t>row[state]
         twice_char += 2
     marks[count] = twice_char | (state & 1)
     cursor.at = at

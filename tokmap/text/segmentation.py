@@ -8,11 +8,11 @@ each stretch between them is segmented as a text of its own.
 import numpy as np
 
 from tokmap._kernels import word_breaks
-from tokmap._threads import run_over_rows
+from tokmap._threads import run_over_rows, thread_count
 from tokmap.text.ragged import Ragged
 from tokmap.text.texts import Texts
 
-BYTES_PER_TASK = 1 << 18
+MIN_TASK_BYTES, MAX_TASK_BYTES = 1 << 17, 1 << 22
 
 
 def unicode_words(texts: Texts, holes: Ragged, n_threads: int | None) -> Ragged:
@@ -57,4 +57,8 @@ def find_segments(
         spans.resize((offsets[-1], 2), refcheck=False)
         return Ragged(offsets, spans)
 
-    return Ragged.concat(run_over_rows(segment, utf8.offsets, BYTES_PER_TASK, n_threads))
+    if len(utf8.values) < 2 * MIN_TASK_BYTES:
+        return segment(0, len(utf8))
+    # Few large tasks: NumPy asks for huge pages for large arrays, and faults cost half the time.
+    grain = min(max(len(utf8.values) // thread_count(n_threads), MIN_TASK_BYTES), MAX_TASK_BYTES)
+    return Ragged.concat(run_over_rows(segment, utf8.offsets, grain, n_threads))
