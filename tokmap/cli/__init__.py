@@ -1,0 +1,52 @@
+"""The `tokmap` command. Each subcommand is a function in a module of its own."""
+
+import os
+import sys
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from tokmap._errors import TokmapError
+from tokmap.display.characters import visible
+
+
+class Commands(TyperGroup):
+    """Ends a command that failed with one line, not a traceback."""
+
+    def invoke(self, ctx: Any) -> None:
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except (TokmapError, OSError) as error:
+            abandon_unwritable_output()
+            typer.echo(f"tokmap: {visible(describe(error))}", err=True)
+            raise typer.Exit(1) from None
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or 'cannot write the output'}: {error.strerror}"
+    return " ".join(str(error).split())
+
+
+def abandon_unwritable_output() -> None:
+    """Python flushes once more at exit, and would report the same failure again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+app = typer.Typer(
+    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
+
+
+@app.callback()
+def start() -> None:
+    """Tokens to words and characters for any tokenizer, and attention pooled to words."""
+
+
+def main() -> None:
+    app(prog_name="tokmap")
