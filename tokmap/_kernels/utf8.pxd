@@ -1,6 +1,6 @@
 """Inline helpers over valid UTF-8."""
 
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 
 cdef inline bint is_continuation(uint8_t byte) noexcept nogil:
@@ -29,3 +29,26 @@ cdef inline bint is_whitespace(uint32_t code) noexcept nogil:
         code == 0x85 or code == 0xA0 or code == 0x1680 or 0x2000 <= code <= 0x200A
         or code == 0x2028 or code == 0x2029 or code == 0x202F or code == 0x205F or code == 0x3000
     )
+
+
+cdef inline bint in_whitespace(const uint8_t* text, int64_t size, int64_t at) noexcept nogil:
+    # Whether this byte is part of a whitespace character. Safe on broken UTF-8 too.
+    cdef int64_t start = at
+    while start > 0 and at - start < 3 and is_continuation(text[start]):
+        start -= 1
+    if is_continuation(text[start]) or not at < start + char_width(text[start]) <= size:
+        return False
+    return is_whitespace(code_point(text + start))
+
+
+cdef inline void trim_whitespace(
+    const uint8_t* text, int64_t size, int64_t* start, int64_t* end
+) noexcept nogil:
+    # Whitespace at either end goes, unless nothing would be left.
+    cdef int64_t first = start[0], last = end[0]
+    while first < last and in_whitespace(text, size, first):
+        first += 1
+    if first < last:
+        while in_whitespace(text, size, last - 1):
+            last -= 1
+        start[0], end[0] = first, last

@@ -1,0 +1,27 @@
+"""Scratch memory that grows, and pointers to arrays that may be empty."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint8_t
+from libc.stdlib cimport realloc
+
+
+cdef struct Buffer:
+    uint8_t* data
+    int64_t capacity
+
+
+cdef inline int reserve(Buffer* buffer, int64_t size) except -1 nogil:
+    cdef void* grown
+    if size > buffer.capacity:
+        size = max(size, 2 * buffer.capacity, 256)
+        grown = realloc(buffer.data, size)
+        if grown == NULL:
+            raise MemoryError
+        buffer.data = <uint8_t*>grown
+        buffer.capacity = size
+    return 0
+
+
+@cython.boundscheck(False)
+cdef inline const uint8_t* first_byte(const uint8_t[::1] values) noexcept nogil:
+    return &values[0]

@@ -1,0 +1,87 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
+
+from .buffers cimport Buffer
+
+
+cdef struct Key:
+    # For up to 16 bytes, head, tail and size say everything, so no other memory is read.
+    uint64_t head
+    uint64_t tail
+    int32_t size
+    int32_t number
+
+
+@cython.final
+cdef class KeyTable:
+    cdef Key* slots
+    cdef uint64_t mask
+    cdef Buffer text
+    cdef Buffer ends
+    cdef readonly int64_t count
+    cdef readonly int64_t text_size
+
+    cdef int32_t add(self, const uint8_t* text, int32_t size) except -1 nogil
+    cdef int grow(self) except -1 nogil
+
+
+cdef inline uint64_t load8(const uint8_t* at) noexcept nogil:
+    cdef uint64_t word
+    memcpy(&word, at, 8)
+    return word
+
+
+cdef inline uint64_t load4(const uint8_t* at) noexcept nogil:
+    cdef uint32_t word
+    memcpy(&word, at, 4)
+    return word
+
+
+cdef inline uint64_t mix(uint64_t word) noexcept nogil:
+    word *= 0x9E3779B97F4A7C15ULL
+    return word ^ word >> 32
+
+
+cdef inline Key key_of(const uint8_t* text, int32_t size) noexcept nogil:
+    cdef Key key
+    cdef int32_t at = 8
+    key.head = key.tail = 0
+    key.size = size
+    key.number = -1
+    if size >= 8:
+        key.head = load8(text)
+        key.tail = load8(text + size - 8)
+        while at < size - 8:
+            key.tail = mix(key.tail) + load8(text + at)
+            at += 8
+    elif size >= 4:
+        key.head = load4(text) | load4(text + size - 4) << 32
+    elif size:
+        key.head = text[0] | text[size >> 1] << 8 | text[size - 1] << 16
+    return key
+
+
+cdef inline uint64_t hash_of(const Key* key) noexcept nogil:
+    return mix(mix(key.head + key.size) + key.tail)
+
+
+cdef inline Key* slot_for(KeyTable table, const Key* key, const uint8_t* text) noexcept nogil:
+    # The key's slot, or the empty one (number -1) where it would go.
+    cdef uint64_t at = hash_of(key)
+    cdef Key* slot
+    while True:
+        slot = &table.slots[at & table.mask]
+        if slot.number < 0:
+            return slot
+        if slot.head == key.head and slot.tail == key.tail and slot.size == key.size:
+            if key.size <= 16 or memcmp(
+                table.text.data + (<int64_t*>table.ends.data)[slot.number], text, key.size
+            ) == 0:
+                return slot
+        at += 1
+
+
+cdef inline int32_t find_key(KeyTable table, const uint8_t* text, int32_t size) noexcept nogil:
+    cdef Key key = key_of(text, size)
+    return slot_for(table, &key, text).number

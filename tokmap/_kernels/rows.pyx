@@ -1,0 +1,109 @@
+"""Rows of tokens: built from a template, copied in runs, and measured."""
+
+from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t
+from libc.string cimport memcpy, memset
+
+
+def fill_template(
+    const int32_t[::1] slots,
+    const int8_t[::1] slot_types,
+    int sequences,
+    const int64_t[::1] text_offsets,
+    const int32_t[::1] text_ids,
+    int64_t[::1] row_offsets,
+    int32_t[::1] ids,
+    int8_t[::1] type_ids,
+    int8_t[::1] sequence_ids,
+    int64_t[::1] starts,
+):
+    """Lay out each row's texts between the template's ids. A slot of -1 - s is sequence s."""
+    cdef int64_t row, slot, text, count, at = 0
+    with nogil:
+        row_offsets[0] = 0
+        for row in range(row_offsets.shape[0] - 1):
+            for slot in range(slots.shape[0]):
+                if slots[slot] >= 0:
+                    ids[at], type_ids[at], sequence_ids[at] = slots[slot], slot_types[slot], -1
+                    at += 1
+                    continue
+                text = row * sequences - 1 - slots[slot]
+                count = text_offsets[text + 1] - text_offsets[text]
+                starts[text] = at
+                if count:
+                    memcpy(&ids[at], &text_ids[text_offsets[text]], count * 4)
+                    memset(&type_ids[at], slot_types[slot], count)
+                    memset(&sequence_ids[at], -1 - slots[slot], count)
+                    at += count
+            row_offsets[row + 1] = at
+
+
+def fill_between(
+    const int64_t[::1] starts, const int64_t[::1] counts, int64_t width, int byte, uint8_t[::1] out
+):
+    """Set every byte outside these ascending runs of items, `width` bytes each."""
+    cdef int64_t i, at = 0, end
+    with nogil:
+        for i in range(starts.shape[0] + 1):
+            end = starts[i] * width if i < starts.shape[0] else out.shape[0]
+            if end > at:
+                memset(&out[at], byte, end - at)
+            if i < starts.shape[0]:
+                at = (starts[i] + counts[i]) * width
+
+
+def copy_runs(
+    const uint8_t[::1] values,
+    const int64_t[::1] starts,
+    const int64_t[::1] offsets,
+    const uint8_t[::1] filler,
+    uint8_t[::1] out,
+):
+    """Fill CSR run i of `out` with the items from `starts[i]` on, or with `filler` for -1."""
+    cdef int64_t i, size, done, width = filler.shape[0]
+    cdef uint8_t* run
+    with nogil:
+        for i in range(starts.shape[0]):
+            size = (offsets[i + 1] - offsets[i]) * width
+            if size == 0:
+                continue
+            run = &out[offsets[i] * width]
+            if starts[i] >= 0:
+                memcpy(run, &values[starts[i] * width], size)
+                continue
+            memcpy(run, &filler[0], width)
+            done = width
+            while done < size:
+                memcpy(run + done, run, min(done, size - done))
+                done *= 2
+
+
+def find_sequences(
+    const int64_t[::1] row_offsets, const int8_t[::1] sequence_ids, int32_t[:, :, ::1] out
+):
+    """Each sequence's half-open positions in its row; (0, 0) if it has no token."""
+    cdef int64_t row, first, last
+    cdef int sequence
+    with nogil:
+        for row in range(out.shape[0]):
+            for sequence in range(out.shape[1]):
+                first, last = row_offsets[row], row_offsets[row + 1]
+                while first < last and sequence_ids[first] != sequence:
+                    first += 1
+                while first < last and sequence_ids[last - 1] != sequence:
+                    last -= 1
+                if first == last:
+                    first = last = row_offsets[row]
+                out[row, sequence, 0] = <int32_t>(first - row_offsets[row])
+                out[row, sequence, 1] = <int32_t>(last - row_offsets[row])
+
+
+def count_positions(const int64_t[::1] row_offsets, const int8_t[::1] mask, int32_t[::1] out):
+    """Number each row's real tokens from 0; padding gets 0."""
+    cdef int64_t row, token
+    cdef int32_t position
+    with nogil:
+        for row in range(row_offsets.shape[0] - 1):
+            position = 0
+            for token in range(row_offsets[row], row_offsets[row + 1]):
+                out[token] = position if mask[token] else 0
+                position += mask[token] != 0

@@ -1,0 +1,156 @@
+"""A text as the model sees it, with the way back to the original.
+
+Under BERT's normalizer, `"Café!"` is the stream `b"cafe!"` with the one edit
+`(3, 4, 3, 5)`. Outside the edits, bytes correspond one to one.
+"""
+
+cimport cython
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
+from libc.stdlib cimport free
+from libc.string cimport memcmp, memcpy
+
+from .buffers cimport reserve
+from .key_table cimport KeyTable, find_key
+from .utf8 cimport char_width, code_point, is_continuation
+
+
+cdef enum:
+    # Bits of a character's traits, and the kinds of unit: see backends/folding.py.
+    EXTENDS = 2
+    UNCHANGED = 4
+    SAME = 0
+    STRIPPED_MARK = 2
+    # Longer runs of marks are probed in parts, which keeps the work linear.
+    MAX_CLUSTER_BYTES = 96
+
+
+@cython.final
+cdef class Stream:
+    """Reads one text after another. With no `folding`, the stream is the text."""
+
+    def __init__(self, folding, barrier_offsets, barrier_text):
+        self.folds = folding is not None
+        if self.folds:
+            self.ascii, self.traits, self.clusters, self.unit_offsets, self.units = folding
+            self.barrier_offsets, self.barrier_text = barrier_offsets, barrier_text
+        self.missing = KeyTable()
+
+    def __dealloc__(self):
+        free(self.folded.data)
+        free(self.edit_buffer.data)
+
+    cdef int read(
+        self, const uint8_t* text, int64_t size, const int32_t* joined, int64_t joined_count
+    ) except -1 nogil:
+        # Returns 0 if a cluster was not probed yet: it is then in `missing`.
+        cdef int64_t at = 0, start, end, limit, next_joined = 0
+        cdef int complete = 1
+        cdef const uint8_t* ascii
+        cdef uint8_t* out
+        self.text, self.text_size = text, size
+        self.size = self.edit_count = 0
+        self.add_edit(0, 0, 0)
+        if not self.folds:
+            self.data, self.size = text, size
+            return self.add_edit(INT64_MAX - size, size, size) + 1
+
+        ascii = &self.ascii[0]
+        reserve(&self.folded, size + 8)
+        while at < size:
+            while next_joined < joined_count and joined[2 * next_joined] < at:
+                next_joined += 1
+            limit = joined[2 * next_joined] if next_joined < joined_count else size
+            start = at
+            out = self.folded.data + self.size
+            while at < limit and ascii[text[at]] < 0x80:
+                out[at - start] = ascii[text[at]]
+                at += 1
+            if start < at < limit and self.traits[code_point(text + at)] & EXTENDS:
+                at -= 1
+            self.size += at - start
+            if at == size:
+                break
+            if at == limit:
+                end = joined[2 * next_joined + 1]
+                while end < size and is_continuation(text[end]):
+                    end += 1
+            else:
+                end = self.cluster_end(at, limit)
+            complete &= self.write_cluster(at, end)
+            at = end
+        self.data = self.folded.data
+        self.add_edit(INT64_MAX - self.size, size, size)
+        return complete
+
+    cdef int add_edit(self, int64_t size, int64_t text_start, int64_t text_end) except -1 nogil:
+        # The first edit is empty and the last endless, so no search runs off the list.
+        cdef Edit* edit
+        reserve(&self.edit_buffer, (self.edit_count + 1) * sizeof(Edit))
+        self.edits = <Edit*>self.edit_buffer.data
+        edit = &self.edits[self.edit_count]
+        edit.start, edit.end = self.size, self.size + size
+        edit.text_start, edit.text_end = text_start, text_end
+        self.edit_count += 1
+        return 0
+
+    cdef int64_t cluster_end(self, int64_t start, int64_t limit) noexcept nogil:
+        cdef int64_t end = start + char_width(self.text[start])
+        while (
+            end < limit
+            and end - start < MAX_CLUSTER_BYTES
+            and self.traits[code_point(self.text + end)] & EXTENDS
+            and not self.ends_barrier(end)
+        ):
+            end += char_width(self.text[end])
+        return end
+
+    cdef bint ends_barrier(self, int64_t end) noexcept nogil:
+        # The engine takes added tokens out before it normalizes, so no mark combines with one.
+        cdef int64_t i, size
+        if self.text[end - 1] >= 0x80:
+            return False
+        for i in range(self.barrier_offsets.shape[0] - 1):
+            size = self.barrier_offsets[i + 1] - self.barrier_offsets[i]
+            if 0 < size <= end and memcmp(
+                self.text + end - size, &self.barrier_text[self.barrier_offsets[i]], size
+            ) == 0:
+                return True
+        return False
+
+    cdef int write_cluster(self, int64_t start, int64_t end) except -1 nogil:
+        cdef const uint8_t* cluster = self.text + start
+        cdef int32_t size = <int32_t>(end - start), number, kind, taken, given, i
+        cdef int64_t unit
+        if size == char_width(cluster[0]) and self.traits[code_point(cluster)] & UNCHANGED:
+            memcpy(self.folded.data + self.size, cluster, size)
+            self.size += size
+            return 1
+        number = find_key(self.clusters, cluster, size)
+        if number < 0:
+            self.missing.add(cluster, size)
+            return 0
+        unit = self.unit_offsets[number]
+        while unit < self.unit_offsets[number + 1]:
+            kind, taken, given = self.units[unit], self.units[unit + 1], self.units[unit + 2]
+            reserve(&self.folded, self.size + given + self.text_size - start + 8)
+            if kind == STRIPPED_MARK and start:
+                self.attach_mark(start, start + taken)
+            elif kind != SAME:
+                self.add_edit(given, start, start + taken)
+            for i in range(given):
+                self.folded.data[self.size + i] = <uint8_t>self.units[unit + 3 + i]
+            self.size += given
+            start += taken
+            unit += 3 + given
+        return 1
+
+    cdef int attach_mark(self, int64_t start, int64_t end) except -1 nogil:
+        cdef int64_t base = start - 1
+        if self.edits[self.edit_count - 1].text_end == start:
+            self.edits[self.edit_count - 1].text_end = end
+            return 0
+        while is_continuation(self.text[base]):
+            base -= 1
+        self.add_edit(0, base, end)
+        self.edits[self.edit_count - 1].start -= start - base
+        return 0
