@@ -17,6 +17,7 @@ from tokmap.decoders import (
     Metaspace,
     Replace,
     Sequence,
+    Strip,
     WordPiece,
     from_json,
 )
@@ -47,6 +48,7 @@ def test_reads_real_files(name):
             {"type": "Metaspace", "replacement": "_", "add_prefix_space": False},
             Metaspace("_", "never"),
         ),
+        ({"type": "Strip", "content": " ", "start": 1.0, "stop": 0}, Strip(" ", 1)),
         ({"suffix": "@@"}, BPE("@@")),
         ({"prefix": "#", "cleanup": False}, WordPiece("#", False)),
         ('\ufeff{"type":\r\n"Fuse"}\r\n', Fuse()),

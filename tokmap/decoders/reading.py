@@ -99,8 +99,12 @@ def _strip(fields: Fields) -> Decoder:
 
 
 def _count(name: str, value: object) -> int:
-    if not isinstance(value, int) or value.bit_length() > 64:
-        raise InputError(f"{name} must be a whole number of at most 64 bits")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, int):
+        raise InputError(f"{name} must be a whole number, not a {type(value).__name__}")
+    if value.bit_length() > 64:
+        raise InputError(f"{name} must be a number of at most 64 bits")
     return check_integer(name, value, maximum=2**64 - 1)
 
 
