@@ -1,0 +1,206 @@
+/* AVX2 twins of the loops in pooling_loops.pxd. Each needs count >= 8: rather than run a scalar
+ * tail, it steps back and does some elements twice. */
+#ifndef TOKMAP_POOLING_AVX2_H
+#define TOKMAP_POOLING_AVX2_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { SUM, MEAN, MAX, MIN, ABSMAX, FIRST, LAST } Reducer;
+
+/* result = reducer(left, right). For SUM and MEAN it is their weighted sum, which MEAN divides. */
+typedef struct {
+    void *result;
+    const void *left, *right;
+    double left_weight, right_weight, divisor;
+} Step;
+
+/* Addresses to prefetch. A few lines are asked for at every turn of a loop: in bursts, they would
+ * stall the arithmetic that they should overlap. */
+typedef struct {
+    uintptr_t next, stop;
+} Ahead;
+
+#if (defined(__x86_64__) || defined(_M_X64)) && !defined(_M_ARM64EC)
+#include <immintrin.h>
+
+#if defined(__GNUC__) || defined(__clang__)
+#define AVX2 static inline __attribute__((target("avx2,f16c")))
+#else
+#define AVX2 static inline
+#endif
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#ifdef __clang__
+__attribute__((target("xsave")))
+#endif
+static int avx2_is_available(void) {
+    const int osxsave_avx_f16c = 7 << 27;
+    int info[4];
+    __cpuid(info, 1);
+    if ((info[2] & osxsave_avx_f16c) != osxsave_avx_f16c || (_xgetbv(0) & 6) != 6) return 0;
+    __cpuidex(info, 7, 0);
+    return info[1] >> 5 & 1;
+}
+#else
+#include <cpuid.h>
+static int avx2_is_available(void) {
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
+#endif
+
+#define EACH_EIGHT(i, count) \
+    for (ptrdiff_t at = 0, i = 0; at < count; at += 8, i = at + 8 > count ? count - 8 : at)
+
+AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
+    if (ahead->next >= ahead->stop) return;
+    for (int k = 0; k < lines; k++, ahead->next += 64) {
+        _mm_prefetch((const char *)ahead->next, _MM_HINT_T0);
+    }
+}
+
+AVX2 void avx2_widen_half(const uint16_t *from, float *to, ptrdiff_t count) {
+    EACH_EIGHT(i, count) {
+        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
+    }
+}
+
+AVX2 void avx2_narrow_half(const float *from, uint16_t *to, ptrdiff_t count) {
+    EACH_EIGHT(i, count) {
+        __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+        _mm_storeu_si128((__m128i *)(to + i), halves);
+    }
+}
+
+AVX2 void avx2_widen_bfloat(const uint16_t *from, float *to, ptrdiff_t count) {
+    EACH_EIGHT(i, count) {
+        __m256i bits = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(from + i)));
+        _mm256_storeu_si256((__m256i *)(to + i), _mm256_slli_epi32(bits, 16));
+    }
+}
+
+AVX2 void avx2_narrow_bfloat(const float *from, uint16_t *to, ptrdiff_t count) {
+    EACH_EIGHT(i, count) {
+        __m256 values = _mm256_loadu_ps(from + i);
+        __m256i bits = _mm256_castps_si256(values);
+        __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+        __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
+        __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+        __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
+        _mm_storeu_si128(
+            (__m128i *)(to + i),
+            _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1)));
+    }
+}
+
+AVX2 __m256 avx2_combine(Reducer reducer, __m256 a, __m256 b, __m256 wa, __m256 wb, __m256 divisor) {
+    const __m256 sign = _mm256_set1_ps(-0.0f);
+    __m256 wins;
+    if (reducer <= MEAN) {
+        __m256 sum = _mm256_add_ps(_mm256_mul_ps(wa, a), _mm256_mul_ps(wb, b));
+        return reducer == SUM ? sum : _mm256_div_ps(sum, divisor);
+    }
+    if (reducer == ABSMAX) {
+        wins = _mm256_cmp_ps(_mm256_andnot_ps(sign, b), _mm256_andnot_ps(sign, a), _CMP_GT_OQ);
+    } else {
+        wins = reducer == MAX ? _mm256_cmp_ps(b, a, _CMP_GT_OQ) : _mm256_cmp_ps(b, a, _CMP_LT_OQ);
+    }
+    return _mm256_blendv_ps(a, b, _mm256_or_ps(wins, _mm256_cmp_ps(b, b, _CMP_UNORD_Q)));
+}
+
+AVX2 void avx2_step(Reducer reducer, const Step *step, ptrdiff_t count) {
+    const float *left = (const float *)step->left, *right = (const float *)step->right;
+    float *result = (float *)step->result;
+    const __m256 wa = _mm256_set1_ps((float)step->left_weight);
+    const __m256 wb = _mm256_set1_ps((float)step->right_weight);
+    const __m256 divisor = _mm256_set1_ps((float)step->divisor);
+#define AT(i) \
+    avx2_combine(reducer, _mm256_loadu_ps(left + (i)), _mm256_loadu_ps(right + (i)), wa, wb, divisor)
+    const __m256 last = AT(count - 8); /* read first, since `result` may be `left` */
+    for (ptrdiff_t i = 0; i < count - 8; i += 8) _mm256_storeu_ps(result + i, AT(i));
+    _mm256_storeu_ps(result + count - 8, last);
+#undef AT
+}
+
+AVX2 void avx2_tile_steps(Reducer reducer, const Step *steps, ptrdiff_t count) {
+    for (ptrdiff_t i = 0; i < count; i++) avx2_step(reducer, steps + i, 8);
+}
+
+/* Copies a multiple of four bytes past the cache. Ordinary stores to the same cache line would
+ * undo the gain, so the ends are streamed too. */
+AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) {
+    const char *stop = from + size;
+    avx2_prefetch(ahead, 2);
+#define STREAM_WORD (_mm_stream_si32((int *)to, _mm_cvtsi128_si32(_mm_loadu_si32(from))))
+    for (; from < stop && (uintptr_t)to % 32; from += 4, to += 4) STREAM_WORD;
+    for (; stop - from >= 32; from += 32, to += 32) {
+        _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
+    }
+    for (; from < stop; from += 4, to += 4) STREAM_WORD;
+#undef STREAM_WORD
+}
+
+#define avx2_end_stream _mm_sfence
+
+/* Four floats from each of eight places become four vectors: to[k] holds every place's k-th. */
+#define TRANSPOSE_FOUR(from, to)                                                                  \
+    {                                                                                             \
+        __m256 a = _mm256_insertf128_ps(LOW(from(0)), _mm_loadu_ps(from(4)), 1);                  \
+        __m256 b = _mm256_insertf128_ps(LOW(from(1)), _mm_loadu_ps(from(5)), 1);                  \
+        __m256 c = _mm256_insertf128_ps(LOW(from(2)), _mm_loadu_ps(from(6)), 1);                  \
+        __m256 d = _mm256_insertf128_ps(LOW(from(3)), _mm_loadu_ps(from(7)), 1);                  \
+        __m256 ab_low = _mm256_unpacklo_ps(a, b), ab_high = _mm256_unpackhi_ps(a, b);             \
+        __m256 cd_low = _mm256_unpacklo_ps(c, d), cd_high = _mm256_unpackhi_ps(c, d);             \
+        _mm256_storeu_ps(to(0), _mm256_shuffle_ps(ab_low, cd_low, 0x44));                         \
+        _mm256_storeu_ps(to(1), _mm256_shuffle_ps(ab_low, cd_low, 0xEE));                         \
+        _mm256_storeu_ps(to(2), _mm256_shuffle_ps(ab_high, cd_high, 0x44));                       \
+        _mm256_storeu_ps(to(3), _mm256_shuffle_ps(ab_high, cd_high, 0xEE));                       \
+    }
+#define LOW(place) _mm256_castps128_ps256(_mm_loadu_ps(place))
+
+AVX2 void avx2_interleave(const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
+    const float *rows[8];
+    for (int k = 0; k < 8; k++) rows[k] = (const float *)lanes[k];
+    Ahead cursor = *ahead;
+#define FROM(k) (rows[k] + i + half)
+#define TO(k) (tile + 8 * (i + half + k))
+    EACH_EIGHT(i, count) {
+        avx2_prefetch(&cursor, 3);
+        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
+    }
+#undef FROM
+#undef TO
+    *ahead = cursor;
+}
+
+AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, Ahead *ahead) {
+    float *rows[8];
+    for (int k = 0; k < 8; k++) rows[k] = lanes[k];
+    Ahead cursor = *ahead;
+#define FROM(k) ((const float *)slots[i + k] + half)
+#define TO(k) (rows[half + k] + i)
+    EACH_EIGHT(i, count) {
+        avx2_prefetch(&cursor, 3);
+        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
+    }
+#undef FROM
+#undef TO
+    *ahead = cursor;
+}
+
+#else /* Other processors never reach these calls. */
+#define avx2_is_available() 0
+#define avx2_widen_half(...) ((void)0)
+#define avx2_narrow_half(...) ((void)0)
+#define avx2_widen_bfloat(...) ((void)0)
+#define avx2_narrow_bfloat(...) ((void)0)
+#define avx2_step(...) ((void)0)
+#define avx2_tile_steps(...) ((void)0)
+#define avx2_stream(...) ((void)0)
+#define avx2_end_stream() ((void)0)
+#define avx2_interleave(...) ((void)0)
+#define avx2_deinterleave(...) ((void)0)
+#endif
+#endif

@@ -1,0 +1,489 @@
+"""One thread's walk over the lines of a pooling job.
+
+An array is a stack of matrices for each text, and a line is one matrix row of the target. Grouped
+rows are folded into one another, which is vector work as it stands. For grouped columns, eight
+rows at a time are transposed into a tile, where a column is one vector; the tile is folded in the
+same way and transposed back. A group of one token, the usual case, costs no arithmetic.
+"""
+
+from libc.stdint cimport int64_t, uint16_t, uintptr_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from tokmap._kernels.pooling_loops cimport (
+    FIRST,
+    FLOAT32,
+    LANES,
+    LAST,
+    MEAN,
+    SUM,
+    Ahead,
+    Format,
+    Reducer,
+    Step,
+    add_up,
+    avx2_end_stream,
+    avx2_stream,
+    deinterleave,
+    divide,
+    interleave,
+    narrow,
+    real,
+    set_all,
+    take_step,
+    take_tile_steps,
+    widen,
+)
+
+cdef enum:
+    MAX_AXES = 64
+    CHUNK = 1024  # ungrouped columns folded at a time, so that the result stays in cache
+    LOOK_AHEAD = 32768  # bytes of the source to prefetch
+
+
+cdef struct Grouping:
+    const int64_t* text_offsets
+    const int64_t* offsets  # NULL for an axis that is not grouped
+    const int64_t* positions
+    const double* weights
+    const double* totals
+    Reducer reducer
+    Py_ssize_t most_entries  # in one text
+    Py_ssize_t reach  # every position is below this
+
+
+cdef struct Axis:
+    Py_ssize_t size  # in the target
+    Py_ssize_t source_stride
+    Py_ssize_t target_stride
+
+
+cdef struct Layout:
+    const char* source
+    char* target
+    Axis texts
+    Axis stack[MAX_AXES]
+    int depth
+    Py_ssize_t matrices  # per text
+    Axis rows
+    Axis columns
+    Grouping row_groups
+    Grouping column_groups
+    bint columns_first
+    bint renormalize
+    Format format
+    bint source_is_dense  # each row is an aligned C array
+    bint target_is_dense
+    bint avx2
+    bint streams  # the target is written past the cache
+
+
+# The entries of a Grouping that count for one group.
+cdef struct Members:
+    int64_t start
+    int64_t stop
+    double divisor
+    bint is_copy  # the result is the values of the token at `start`, as they are
+
+
+cdef struct Range:
+    Py_ssize_t start
+    Py_ssize_t count
+
+
+# A row that waits for its turn in the tile.
+cdef struct Lane:
+    char* target
+    Members members
+    int64_t entry  # which of the members it is, or -1 when it is all of them, already folded
+
+
+# The buffers hold `real`s.
+cdef struct Worker:
+    const Layout* layout
+    void* incoming  # a row on its way in
+    void* result  # a row of the target
+    void* blank  # a row of `fill`
+    uint16_t* halves  # a strided row, on its way to or from float32
+    # The rest serves grouped columns.
+    Range used_rows  # those that this text's groups read
+    Range used_columns
+    void* tile
+    void* folded  # a vector of zeros, then the groups that are no copy of a column
+    Step* steps  # these fill `folded`
+    Py_ssize_t step_count
+    const void** slots  # each group's vector, in `tile` or `folded`
+    Py_ssize_t group_count
+    int64_t* empty_groups
+    Py_ssize_t empty_count
+    Py_ssize_t waiting
+    Lane lanes[LANES]
+    const void* lane_values[LANES]
+    char* lane_inputs
+    char* lane_outputs
+    Py_ssize_t lane_stride
+    Ahead ahead
+    uintptr_t matrix_stop  # where this matrix's used rows end
+    uintptr_t next_matrix  # where the next one's begin
+
+
+cdef inline Members members_of(
+    const Grouping* groups, Py_ssize_t text, Py_ssize_t index
+) noexcept nogil:
+    cdef Members members
+    cdef int64_t group = groups.text_offsets[text] + index
+    members.start = members.stop = 0
+    members.divisor, members.is_copy = 1, False
+    if group >= groups.text_offsets[text + 1] or groups.offsets[group] == groups.offsets[group + 1]:
+        return members
+    members.start, members.stop = groups.offsets[group], groups.offsets[group + 1]
+    if groups.reducer == FIRST:
+        members.stop = members.start + 1
+    elif groups.reducer == LAST:
+        members.start = members.stop - 1
+    if members.stop == members.start + 1:
+        members.is_copy = groups.reducer != SUM or groups.weights[members.start] == 1
+    elif groups.reducer == MEAN:
+        members.divisor = groups.totals[group]
+    return members
+
+
+cdef inline int64_t first_step(Members members) noexcept nogil:
+    return min(members.start + 1, members.stop - 1)
+
+
+cdef inline Step step_for(
+    const Grouping* groups,
+    Members members,
+    int64_t entry,
+    void* result,
+    const void* first,
+    const void* values,
+) noexcept nogil:
+    """The step that takes in a group's second or a later token, or weighs its only one."""
+    cdef Step step
+    step.result, step.left, step.right = result, result, values
+    step.left_weight, step.right_weight = 1, groups.weights[entry]
+    step.divisor = members.divisor if entry == members.stop - 1 else 1
+    if entry == members.start:  # two halves, since zero times infinity would be NaN
+        step.left = values
+        step.left_weight = step.right_weight = groups.weights[entry] / 2
+    elif entry == members.start + 1:
+        step.left, step.left_weight = first, groups.weights[members.start]
+    return step
+
+
+cdef inline void copy_strided(
+    char* to, Py_ssize_t to_stride, const char* at, Py_ssize_t stride, Py_ssize_t count, int size
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        memcpy(to + i * to_stride, at + i * stride, size)
+
+
+cdef inline const real* read(
+    Worker* worker, const char* source, real* buffer, Py_ssize_t count
+) noexcept nogil:
+    """A row of the source as a C array: in place where it is one, else in `buffer`."""
+    cdef const Layout* layout = worker.layout
+    cdef Py_ssize_t stride = layout.columns.source_stride
+    if real is float:
+        if layout.format != FLOAT32:
+            if not layout.source_is_dense:
+                copy_strided(<char*>worker.halves, 2, source, stride, count, 2)
+                source = <const char*>worker.halves
+            widen(layout.format, layout.avx2, <const uint16_t*>source, buffer, count)
+            return buffer
+    if layout.source_is_dense:
+        return <const real*>source
+    copy_strided(<char*>buffer, sizeof(real), source, stride, count, sizeof(real))
+    return buffer
+
+
+cdef inline void write(
+    Worker* worker, char* target, const real* values, Py_ssize_t count
+) noexcept nogil:
+    cdef const Layout* layout = worker.layout
+    cdef Py_ssize_t stride = layout.columns.target_stride
+    if real is float:
+        if layout.format != FLOAT32:
+            if layout.target_is_dense:
+                narrow(layout.format, layout.avx2, values, <uint16_t*>target, count)
+            else:
+                narrow(layout.format, layout.avx2, values, worker.halves, count)
+                copy_strided(target, stride, <const char*>worker.halves, 2, count, 2)
+            return
+    if not layout.target_is_dense:
+        copy_strided(target, stride, <const char*>values, sizeof(real), count, sizeof(real))
+    elif layout.streams:
+        avx2_stream(target, <const char*>values, count * sizeof(real), &worker.ahead)
+    elif <const char*>values != target:
+        memcpy(target, values, count * sizeof(real))
+
+
+cdef inline const char* row_at(
+    const Layout* layout, const char* matrix, int64_t entry
+) noexcept nogil:
+    return matrix + layout.row_groups.positions[entry] * layout.rows.source_stride
+
+
+cdef inline const real* fold_rows(
+    Worker* worker, const char* matrix, Members members, real* buffer, Py_ssize_t count
+) noexcept nogil:
+    """The reduction of a group's rows: in place where that is possible, else in `buffer`."""
+    cdef const Layout* layout = worker.layout
+    cdef const real* first = read(worker, row_at(layout, matrix, members.start), buffer, count)
+    cdef const real* values
+    cdef Step step
+    cdef int64_t entry
+    if members.is_copy:
+        return first
+    for entry in range(first_step(members), members.stop):
+        values = read(worker, row_at(layout, matrix, entry), <real*>worker.incoming, count)
+        step = step_for(&layout.row_groups, members, entry, buffer, first, values)
+        take_step(layout.row_groups.reducer, layout.avx2, &step, buffer, count)
+    return buffer
+
+
+cdef inline Range used_by(const Grouping* groups, Py_ssize_t text) noexcept nogil:
+    cdef int64_t entry, low = groups.reach, high = 0
+    cdef Range used
+    for entry in range(
+        groups.offsets[groups.text_offsets[text]], groups.offsets[groups.text_offsets[text + 1]]
+    ):
+        low, high = min(low, groups.positions[entry]), max(high, groups.positions[entry] + 1)
+    used.start, used.count = min(low, high), high - min(low, high)
+    return used
+
+
+cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexcept nogil:
+    """Find where each column group of this text will lie, and the steps that put it there."""
+    cdef const Layout* layout = worker.layout
+    cdef const Grouping* groups = &layout.column_groups
+    cdef real* folded = <real*>worker.folded
+    cdef real* first
+    cdef real* column
+    cdef Members members
+    cdef int64_t entry, group
+    worker.used_rows.start, worker.used_rows.count = 0, layout.rows.size
+    if layout.row_groups.offsets != NULL:
+        worker.used_rows = used_by(&layout.row_groups, text)
+    worker.used_columns = used_by(groups, text)
+    worker.group_count = groups.text_offsets[text + 1] - groups.text_offsets[text]
+    worker.step_count = worker.empty_count = 0
+    for group in range(worker.group_count):
+        members = members_of(groups, text, group)
+        if members.start == members.stop:
+            worker.slots[group] = worker.folded
+            worker.empty_groups[worker.empty_count] = group
+            worker.empty_count += 1
+            continue
+        first = tile + (groups.positions[members.start] - worker.used_columns.start) * LANES
+        if members.is_copy:
+            worker.slots[group] = first
+            continue
+        folded += LANES
+        worker.slots[group] = folded
+        for entry in range(first_step(members), members.stop):
+            column = tile + (groups.positions[entry] - worker.used_columns.start) * LANES
+            worker.steps[worker.step_count] = step_for(
+                groups, members, entry, folded, first, column
+            )
+            worker.step_count += 1
+
+
+cdef inline void look_ahead(Worker* worker, const char* row) noexcept nogil:
+    """Let the prefetches run LOOK_AHEAD bytes past this row, over the padding between matrices."""
+    cdef Ahead* ahead = &worker.ahead
+    cdef uintptr_t start = <uintptr_t>row, stop = start + LOOK_AHEAD
+    if stop > worker.matrix_stop and ahead.next >= worker.matrix_stop:
+        start, stop = worker.next_matrix, worker.next_matrix + (stop - worker.matrix_stop)
+    else:
+        stop = min(stop, worker.matrix_stop)
+    if not start <= ahead.next <= stop + LOOK_AHEAD:
+        ahead.next = start
+    ahead.stop = stop
+
+
+cdef inline void finish_row(Worker* worker, char* target, real* values, real fill) noexcept nogil:
+    cdef Py_ssize_t i, count = worker.group_count, width = worker.layout.columns.size
+    cdef real total
+    if worker.layout.renormalize:
+        total = add_up(values, count)
+        if total != 0:
+            divide(values, total, count)
+    for i in range(worker.empty_count):
+        values[worker.empty_groups[i]] = fill
+    set_all(values + count, fill, width - count)
+    write(worker, target, values, width)
+
+
+cdef inline void fold_lane(Worker* worker, Lane* lane, real* values, real fill) noexcept nogil:
+    """Take one token's reduced columns into its row group."""
+    cdef const Layout* layout = worker.layout
+    cdef real* result = <real*>worker.result
+    cdef Step step
+    if lane.entry < first_step(lane.members):
+        memcpy(result, values, worker.group_count * sizeof(real))
+        return
+    step = step_for(&layout.row_groups, lane.members, lane.entry, result, result, values)
+    take_step(layout.row_groups.reducer, layout.avx2, &step, result, worker.group_count)
+    if lane.entry == lane.members.stop - 1:
+        finish_row(worker, lane.target, result, fill)
+
+
+cdef inline void flush(Worker* worker, real fill) noexcept nogil:
+    """Reduce the columns of the waiting rows, and write what that completes."""
+    cdef const Layout* layout = worker.layout
+    cdef bint in_place = layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
+    cdef real* tile = <real*>worker.tile
+    cdef real* outputs[LANES]
+    cdef Py_ssize_t k
+    if worker.waiting == 0:
+        return
+    for k in range(LANES):
+        outputs[k] = <real*>(worker.lane_outputs + k * worker.lane_stride)
+        if k >= worker.waiting:
+            worker.lane_values[k] = worker.lane_values[0]
+        elif in_place and worker.lanes[k].entry < 0:
+            outputs[k] = <real*>worker.lanes[k].target
+    interleave(layout.avx2, worker.lane_values, tile, worker.used_columns.count, &worker.ahead)
+    take_tile_steps(
+        layout.column_groups.reducer, layout.avx2, worker.steps, worker.step_count, tile
+    )
+    deinterleave(layout.avx2, worker.slots, &outputs[0], worker.group_count, &worker.ahead)
+    for k in range(worker.waiting):
+        if worker.lanes[k].entry < 0:
+            finish_row(worker, worker.lanes[k].target, outputs[k], fill)
+        else:
+            fold_lane(worker, &worker.lanes[k], outputs[k], fill)
+    worker.waiting = 0
+
+
+cdef inline void* next_input(Worker* worker) noexcept nogil:
+    return worker.lane_inputs + worker.waiting * worker.lane_stride
+
+
+cdef inline void enqueue(
+    Worker* worker, const char* row, const real* values, char* target, int64_t entry, real fill
+) noexcept nogil:
+    worker.lanes[worker.waiting].target, worker.lanes[worker.waiting].entry = target, entry
+    worker.lane_values[worker.waiting] = values
+    worker.waiting += 1
+    if worker.waiting == LANES:
+        look_ahead(worker, row)
+        flush(worker, fill)
+
+
+cdef inline void pool_line(
+    Worker* worker, const char* matrix, char* target, Py_ssize_t text, Py_ssize_t line, real fill
+) noexcept nogil:
+    cdef const Layout* layout = worker.layout
+    cdef Py_ssize_t column = 0, count = worker.used_columns.count
+    cdef const char* row
+    cdef const real* values
+    cdef int64_t entry
+    if layout.row_groups.offsets == NULL:
+        row = matrix + line * layout.rows.source_stride
+        values = read(worker, row, <real*>next_input(worker), count)
+        enqueue(worker, row, values, target, -1, fill)
+        return
+    cdef Members members = members_of(&layout.row_groups, text, line)
+    if layout.column_groups.offsets == NULL or members.start == members.stop:
+        while column < layout.columns.size:
+            count = min(<Py_ssize_t>CHUNK, layout.columns.size - column)
+            values = <real*>worker.blank
+            if members.start < members.stop:
+                row = matrix + column * layout.columns.source_stride
+                values = fold_rows(worker, row, members, <real*>worker.result, count)
+            write(worker, target + column * layout.columns.target_stride, values, count)
+            column += count
+    elif layout.columns_first and not members.is_copy:
+        for entry in range(members.start, members.stop):
+            row = row_at(layout, matrix, entry)
+            values = read(worker, row, <real*>next_input(worker), count)
+            worker.lanes[worker.waiting].members = members
+            enqueue(worker, row, values, target, entry, fill)
+    else:
+        values = fold_rows(worker, matrix, members, <real*>next_input(worker), count)
+        enqueue(worker, row_at(layout, matrix, members.stop - 1), values, target, -1, fill)
+
+
+cdef inline char* carve(char** memory, Py_ssize_t size) noexcept nogil:
+    memory[0] += size
+    return memory[0] - size
+
+
+cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) noexcept nogil:
+    """Give the worker its buffers, and return the one block to free."""
+    cdef bint tiled = layout.column_groups.offsets != NULL
+    cdef Py_ssize_t width = min(<Py_ssize_t>CHUNK, layout.columns.size)
+    if tiled:
+        width = max(layout.column_groups.reach, layout.columns.size + 1)
+    # An odd number of cache lines, so that the lanes fall into different cache sets.
+    cdef Py_ssize_t row = ((width * <Py_ssize_t>sizeof(real) + 63) // 64 | 1) * 64
+    cdef Py_ssize_t steps = layout.column_groups.most_entries * sizeof(Step)
+    cdef Py_ssize_t lists = steps + width * (sizeof(int64_t) + sizeof(void*))
+    cdef void* block = malloc(64 + 4 * row + tiled * (4 * LANES * row + lists))
+    if block == NULL:
+        return NULL
+    cdef char* memory = <char*>block + (64 - <uintptr_t>block % 64)
+    memset(worker, 0, sizeof(Worker))
+    worker.layout, worker.lane_stride = layout, row
+    worker.incoming = carve(&memory, row)
+    worker.result = carve(&memory, row)
+    worker.blank = carve(&memory, row)
+    worker.halves = <uint16_t*>carve(&memory, row)
+    set_all(<real*>worker.blank, fill, min(<Py_ssize_t>CHUNK, width))
+    if tiled:
+        worker.tile = carve(&memory, LANES * row)
+        worker.folded = carve(&memory, LANES * row)
+        worker.lane_inputs = carve(&memory, LANES * row)
+        worker.lane_outputs = carve(&memory, LANES * row)
+        worker.steps = <Step*>carve(&memory, steps)
+        worker.empty_groups = <int64_t*>carve(&memory, width * sizeof(int64_t))
+        worker.slots = <const void**>memory
+        set_all(<real*>worker.folded, <real>0, LANES)
+    return block
+
+
+cdef inline bint pool_lines(
+    const Layout* layout, Py_ssize_t line, Py_ssize_t stop, real fill
+) noexcept nogil:
+    """Write lines `line:stop`, or return False for lack of memory."""
+    cdef Worker worker
+    cdef Py_ssize_t text = -1, i, index, step, row, first_row, stop_row
+    cdef Py_ssize_t stride = layout.rows.source_stride
+    cdef Axis next_axis = layout.stack[layout.depth - 1] if layout.depth else layout.texts
+    cdef uintptr_t used
+    cdef const char* source
+    cdef char* target
+    cdef void* block = start_worker(&worker, layout, fill)
+    if block == NULL:
+        return False
+    while line < stop:
+        index, first_row = line // layout.rows.size, line % layout.rows.size
+        if text != index // layout.matrices:
+            text = index // layout.matrices
+            if layout.column_groups.offsets != NULL:
+                flush(&worker, fill)
+                lay_out_tile(&worker, text, <real*>worker.tile)
+        source = layout.source + text * layout.texts.source_stride
+        source += worker.used_columns.start * layout.columns.source_stride
+        target = layout.target + text * layout.texts.target_stride
+        for i in reversed(range(layout.depth)):
+            index, step = index // layout.stack[i].size, index % layout.stack[i].size
+            source += step * layout.stack[i].source_stride
+            target += step * layout.stack[i].target_stride
+        used = <uintptr_t>source + worker.used_rows.start * stride
+        worker.matrix_stop = used + worker.used_rows.count * stride
+        worker.next_matrix = used + next_axis.source_stride
+        stop_row = min(layout.rows.size, first_row + stop - line)
+        for row in range(first_row, stop_row):
+            pool_line(&worker, source, target + row * layout.rows.target_stride, text, row, fill)
+        line += stop_row - first_row
+    flush(&worker, fill)
+    if layout.streams:
+        avx2_end_stream()
+    free(block)
+    return True

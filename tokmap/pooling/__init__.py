@@ -1,0 +1,1 @@
+"""Groups of tokens, and the reduction of arrays over them."""
