@@ -51,8 +51,18 @@ static int avx2_is_available(void) {
 }
 #endif
 
-#define EACH_EIGHT(i, count) \
-    for (ptrdiff_t at = 0, i = 0; at < count; at += 8, i = at + 8 > count ? count - 8 : at)
+#define EACH_EIGHT(i, count, body)              \
+    {                                           \
+        ptrdiff_t i = 0;                        \
+        for (; i + 16 <= count; i += 8) {       \
+            {body} i += 8;                      \
+            {body}                              \
+        }                                       \
+        for (; i < count; i += 8) {             \
+            if (i > count - 8) i = count - 8;   \
+            {body}                              \
+        }                                       \
+    }
 
 AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
     if (ahead->next >= ahead->stop) return;
@@ -61,38 +71,38 @@ AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
     }
 }
 
-AVX2 void avx2_widen_half(const uint16_t *from, float *to, ptrdiff_t count) {
-    EACH_EIGHT(i, count) {
-        _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from + i))));
-    }
+AVX2 __m256 avx2_from_bfloat(__m128i bits) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
-AVX2 void avx2_narrow_half(const float *from, uint16_t *to, ptrdiff_t count) {
-    EACH_EIGHT(i, count) {
-        __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
-        _mm_storeu_si128((__m128i *)(to + i), halves);
-    }
+AVX2 __m128i avx2_to_bfloat(__m256 values) {
+    __m256i bits = _mm256_castps_si256(values);
+    __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
+    __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+    __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
+    return _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1));
 }
 
-AVX2 void avx2_widen_bfloat(const uint16_t *from, float *to, ptrdiff_t count) {
-    EACH_EIGHT(i, count) {
-        __m256i bits = _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)(from + i)));
-        _mm256_storeu_si256((__m256i *)(to + i), _mm256_slli_epi32(bits, 16));
-    }
+AVX2 __m128i avx2_to_half(__m256 values) {
+    return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
 }
 
-AVX2 void avx2_narrow_bfloat(const float *from, uint16_t *to, ptrdiff_t count) {
-    EACH_EIGHT(i, count) {
-        __m256 values = _mm256_loadu_ps(from + i);
-        __m256i bits = _mm256_castps_si256(values);
-        __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-        __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
-        __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-        __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
-        _mm_storeu_si128(
-            (__m128i *)(to + i),
-            _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1)));
+AVX2 void avx2_widen(int is_bfloat, const uint16_t *from, float *to, ptrdiff_t count) {
+#define WIDEN(convert) _mm256_storeu_ps(to + i, convert(_mm_loadu_si128((const __m128i *)(from + i))));
+    if (is_bfloat) EACH_EIGHT(i, count, WIDEN(avx2_from_bfloat))
+    else EACH_EIGHT(i, count, WIDEN(_mm256_cvtph_ps))
+#undef WIDEN
+}
+
+AVX2 void avx2_narrow(int is_bfloat, const float *from, uint16_t *to, ptrdiff_t count) {
+    for (ptrdiff_t i = 0; i < count; i += 32) { /* the rows that will be written next */
+        _mm_prefetch((const char *)((uintptr_t)(to + i) + 4096), _MM_HINT_T0);
     }
+#define NARROW(convert) _mm_storeu_si128((__m128i *)(to + i), convert(_mm256_loadu_ps(from + i)));
+    if (is_bfloat) EACH_EIGHT(i, count, NARROW(avx2_to_bfloat))
+    else EACH_EIGHT(i, count, NARROW(avx2_to_half))
+#undef NARROW
 }
 
 AVX2 __m256 avx2_combine(Reducer reducer, __m256 a, __m256 b, __m256 wa, __m256 wb, __m256 divisor) {
@@ -166,7 +176,8 @@ AVX2 void avx2_interleave(const void **lanes, float *tile, ptrdiff_t count, Ahea
     Ahead cursor = *ahead;
 #define FROM(k) (rows[k] + i + half)
 #define TO(k) (tile + 8 * (i + half + k))
-    EACH_EIGHT(i, count) {
+    for (ptrdiff_t i = 0; i < count; i += 8) {
+        if (i > count - 8) i = count - 8;
         avx2_prefetch(&cursor, 3);
         for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
     }
@@ -181,7 +192,8 @@ AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, 
     Ahead cursor = *ahead;
 #define FROM(k) ((const float *)slots[i + k] + half)
 #define TO(k) (rows[half + k] + i)
-    EACH_EIGHT(i, count) {
+    for (ptrdiff_t i = 0; i < count; i += 8) {
+        if (i > count - 8) i = count - 8;
         avx2_prefetch(&cursor, 3);
         for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
     }
@@ -192,10 +204,8 @@ AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, 
 
 #else /* Other processors never reach these calls. */
 #define avx2_is_available() 0
-#define avx2_widen_half(...) ((void)0)
-#define avx2_narrow_half(...) ((void)0)
-#define avx2_widen_bfloat(...) ((void)0)
-#define avx2_narrow_bfloat(...) ((void)0)
+#define avx2_widen(...) ((void)0)
+#define avx2_narrow(...) ((void)0)
 #define avx2_step(...) ((void)0)
 #define avx2_tile_steps(...) ((void)0)
 #define avx2_stream(...) ((void)0)

@@ -31,10 +31,8 @@ cdef extern from "pooling_avx2.h" nogil:
     void avx2_tile_steps(Reducer, const Step*, Py_ssize_t)
     void avx2_stream(char*, const char*, Py_ssize_t, Ahead*)
     void avx2_end_stream()
-    void avx2_widen_half(const uint16_t*, float*, Py_ssize_t)
-    void avx2_narrow_half(const float*, uint16_t*, Py_ssize_t)
-    void avx2_widen_bfloat(const uint16_t*, float*, Py_ssize_t)
-    void avx2_narrow_bfloat(const float*, uint16_t*, Py_ssize_t)
+    void avx2_widen(bint, const uint16_t*, float*, Py_ssize_t)
+    void avx2_narrow(bint, const float*, uint16_t*, Py_ssize_t)
     void avx2_interleave(const void**, float*, Py_ssize_t, Ahead*)
     void avx2_deinterleave(const void**, float**, Py_ssize_t, Ahead*)
 
@@ -101,10 +99,7 @@ cdef inline void widen(
 ) noexcept nogil:
     cdef Py_ssize_t i
     if avx2 and count >= LANES:
-        if format == FLOAT16:
-            avx2_widen_half(halves, wide, count)
-        else:
-            avx2_widen_bfloat(halves, wide, count)
+        avx2_widen(format == BFLOAT16, halves, wide, count)
     elif format == FLOAT16:
         for i in range(count):
             wide[i] = from_half(halves[i])
@@ -118,10 +113,7 @@ cdef inline void narrow(
 ) noexcept nogil:
     cdef Py_ssize_t i
     if avx2 and count >= LANES:
-        if format == FLOAT16:
-            avx2_narrow_half(wide, halves, count)
-        else:
-            avx2_narrow_bfloat(wide, halves, count)
+        avx2_narrow(format == BFLOAT16, wide, halves, count)
     elif format == FLOAT16:
         for i in range(count):
             halves[i] = to_half(wide[i])
