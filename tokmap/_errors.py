@@ -24,6 +24,10 @@ class OutOfRangeError(TokmapError, IndexError):
     """An index points past what it counts."""
 
 
+class UnknownIdError(InputError, OutOfRangeError):
+    """An id is outside the vocabulary: a bad value, and an index out of range."""
+
+
 class FileError(TokmapError, OSError):
     """A file or a download cannot be read or written."""
 

@@ -118,7 +118,8 @@ cdef class Walk:
         cdef int32_t* spans = self.spans
         cdef int64_t at = self.at, start, size = self.stream.size, count = self.count
         cdef int64_t shift = 0, limit = -1
-        cdef uint8_t drops = self.table.drops_spaces, trim = self.trim
+        cdef uint8_t drops = self.table.drops_spaces and not self.table.invents_spaces
+        cdef uint8_t trim = self.trim
         while token < count and at + 9 <= size:
             piece = &pieces[ids[token]]
             start = at + (drops & (data[at] == SPACE) & (piece.spaced ^ 1))
@@ -254,9 +255,7 @@ cdef class Walk:
             if self.strict and not self.table.collapses_spaces:
                 found = min(found, wanted)
         if self.strict and wanted > found:
-            if wanted > found + 1 or not self.table.invents_spaces:
-                return False
-            if token != self.after_added and not self.table.drops_spaces:
+            if wanted > found + 1 or not self.table.invents_spaces or token != self.after_added:
                 return False
         elif self.strict and wanted < found:
             if not (wanted and self.table.collapses_spaces or self.may_skip_spaces(token)):

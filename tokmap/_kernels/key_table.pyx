@@ -27,7 +27,7 @@ cdef class KeyTable:
 
     cdef int grow(self) except -1 nogil:
         cdef uint64_t old_count = self.mask + 1 if self.slots else 0
-        cdef uint64_t mask = max(2 * old_count, 64) - 1, i, at
+        cdef uint64_t mask = 2 * old_count - 1 if old_count else 63, i, at
         cdef Key* slots = <Key*>malloc((mask + 1) * sizeof(Key))
         if slots == NULL:
             raise MemoryError

@@ -1,5 +1,6 @@
 """Python strings and lists to flat arrays, and back."""
 
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport (
     PyUnicode_DATA,
     PyUnicode_DecodeUTF8,
@@ -132,20 +133,21 @@ def write_id_lists(list encodings, int32_t[::1] out):
             at += 1
 
 
-def copy_rows(
-    const uint8_t[::1] values,
-    const int64_t[::1] starts,
-    const int64_t[::1] offsets,
-    int64_t width,
-    uint8_t[::1] out,
-):
-    """Fill CSR row i of `out` with the items, `width` bytes each, that begin at `starts[i]`."""
-    cdef Py_ssize_t i
-    with nogil:
-        for i in range(starts.shape[0]):
-            if offsets[i + 1] > offsets[i]:
-                memcpy(
-                    &out[offsets[i] * width],
-                    &values[starts[i] * width],
-                    (offsets[i + 1] - offsets[i]) * width,
-                )
+def write_int_lists(list rows, int32_t[::1] out):
+    """Write lists of plain ints one after another. False if anything else is among them."""
+    cdef Py_ssize_t at = 0
+    cdef long long number
+    cdef int overflow
+    cdef list row
+    for row in rows:
+        if len(row) > out.shape[0] - at:
+            return False
+        for item in row:
+            if type(item) is not int:
+                return False
+            number = PyLong_AsLongLongAndOverflow(item, &overflow)
+            if overflow or number != <int32_t>number:
+                return False
+            out[at] = <int32_t>number
+            at += 1
+    return at == out.shape[0]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokmap._kernels import packing
+from tokmap._kernels.rows import copy_runs
 
 Array = NDArray[Any]
 
@@ -20,6 +20,14 @@ def offsets_of(lengths: Any) -> NDArray[np.int64]:
 
 def as_bytes(values: Array) -> NDArray[np.uint8]:
     return values.reshape(-1).view(np.uint8)
+
+
+def gather_runs(values: Array, starts: Array, offsets: Array, fill: int = 0) -> Array:
+    """CSR run i holds the values from `starts[i]` on, or `fill` where that is -1."""
+    out = np.empty((offsets[-1], *values.shape[1:]), values.dtype)
+    filler = np.full(values.shape[1:], fill, values.dtype)
+    copy_runs(as_bytes(values), starts, offsets, as_bytes(filler), as_bytes(out))
+    return out
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -51,11 +59,7 @@ class Ragged:
         """A copy of these rows, none of them negative."""
         starts = self.offsets[:-1][rows]
         offsets = offsets_of(self.offsets[1:][rows] - starts)
-        values = np.empty((offsets[-1], *self.values.shape[1:]), self.values.dtype)
-        if values.size:
-            width = values.nbytes // len(values)
-            packing.copy_rows(as_bytes(self.values), starts, offsets, width, as_bytes(values))
-        return Ragged(offsets, values)
+        return Ragged(offsets, gather_runs(self.values, starts, offsets))
 
     @staticmethod
     def concat(parts: Sequence["Ragged"]) -> "Ragged":

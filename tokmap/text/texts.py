@@ -1,12 +1,14 @@
 """Texts, checked and packed as UTF-8."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tokmap._errors import InputError, InputTypeError, TokmapError
-from tokmap._kernels import packing
+from tokmap._kernels import char_spans, packing
 from tokmap.text.ragged import Array, Ragged
 
 MAX_TEXT_BYTES = 256 << 20
@@ -14,8 +16,6 @@ MAX_TEXT_BYTES = 256 << 20
 
 class Texts:
     """Valid UTF-8, one CSR row of `utf8` per text. Kernels rely on the validity."""
-
-    __slots__ = ("_strings", "utf8")
 
     def __init__(self, utf8: Ragged, strings: list[str] | None = None) -> None:
         self.utf8 = utf8
@@ -38,6 +38,20 @@ class Texts:
         if self._strings is None:
             self._strings = packing.read_strings(self.utf8.offsets, self.utf8.values)
         return self._strings
+
+    @cached_property
+    def byte_lengths(self) -> Array:
+        return self.utf8.lengths.astype(np.int32)
+
+    @cached_property
+    def char_lengths(self) -> Array:
+        lengths = np.empty(len(self), np.int32)
+        char_spans.count_chars(self.utf8.offsets, self.utf8.values, lengths)
+        return lengths
+
+    def contains(self, literal: str) -> bool:
+        """Whether the literal may be in a text: the end of one and the next's start count too."""
+        return re.search(re.escape(literal.encode()), self.utf8.values.data) is not None
 
     def slice(self, start: int, stop: int) -> "Texts":
         strings = None if self._strings is None else self._strings[start:stop]
@@ -69,13 +83,18 @@ def list_rows(rows: Any, name: str) -> list[Any]:
     return list(rows.tolist() if dimensions == 1 and hasattr(rows, "tolist") else rows)
 
 
-def pack_texts(texts: Any, name: str = "texts") -> Texts:
-    """Check and pack the caller's texts; an error names the argument, the row and the cause."""
-    strings = list_rows(texts, name)
+def pack_texts(strings: Any, *names: str) -> Texts:
+    """Check and pack the caller's texts; an error names the argument, the row and the cause.
+
+    With several `names`, the strings come from those arguments in turn.
+    """
+    names = names or ("texts",)
+    strings = list_rows(strings, names[0])
     offsets = np.empty(len(strings) + 1, np.int64)
-    bad_row = packing.measure_strings(strings, MAX_TEXT_BYTES, offsets)
-    if bad_row >= 0:
-        raise text_error(strings[bad_row], f"row {bad_row} of {name}")
+    refused = packing.measure_strings(strings, MAX_TEXT_BYTES, offsets)
+    if refused >= 0:
+        row, argument = divmod(refused, len(names))
+        raise text_error(strings[refused], f"row {row} of {names[argument]}")
     data = np.empty(offsets[-1], np.uint8)
     packing.write_strings(strings, offsets, data)
     return Texts(Ragged(offsets, data), strings)

@@ -1,14 +1,17 @@
 """What a batch knows of its tokenizer."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokmap.text.texts import Texts
+from tokmap._errors import InputError, InputTypeError, UnknownIdError
+from tokmap.text.ragged import Array, Ragged
+from tokmap.text.texts import Texts, pack_texts
 
 # Bits of Vocabulary.flags. They are stored in files, and mirrored in _kernels/flags.pxd.
 SPECIAL = 1
@@ -32,7 +35,13 @@ class Vocabulary:
     flags: NDArray[np.uint8]
     roles: Roles
     padding_side: str = "right"
-    lists_type_ids: bool = False
+    # When a model gets type ids by default: "always", "if_nonzero" or "never".
+    type_id_rule: str = "never"
+    # Only the tokens that were seen are known, as in a batch from `from_hf`.
+    is_partial: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, tuple(getattr(self, field.name) for field in fields(self))
 
     def __len__(self) -> int:
         return len(self.flags)
@@ -40,6 +49,20 @@ class Vocabulary:
     @property
     def padding_id(self) -> int:
         return next(i for i in (self.roles.pad, self.roles.eos, 0) if i is not None)
+
+    def tokens_of(self, ids: Array) -> list[str]:
+        self.check_ids(Ragged(np.array([0, len(ids)]), ids))
+        return self.tokens.take(ids).strings
+
+    def check_ids(self, ids: Ragged) -> None:
+        values = ids.values
+        if len(values) and not 0 <= values.min() <= values.max() < len(self):
+            at = np.argmax((values < 0) | (values >= len(self)))
+            row = np.searchsorted(ids.offsets, at, side="right") - 1
+            raise UnknownIdError(
+                f"token {at - ids.offsets[row]} of row {row} has the id {values[at]}, "
+                f"which is outside the vocabulary of {len(self)}"
+            )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -52,3 +75,49 @@ class Vocabulary:
     def token_ids(self) -> dict[str, int]:
         used = np.flatnonzero(self.flags & UNUSED == 0)
         return dict(zip(self.tokens.take(used).strings, used.tolist(), strict=True))
+
+
+def finish_flags(flags: NDArray[np.uint8], surfaces: Ragged, roles: Roles) -> NDArray[np.uint8]:
+    """An engine's own flags, with those that follow from the pieces and the roles."""
+    flags = flags.copy()
+    one_byte = np.flatnonzero((surfaces.lengths == 1) & (flags & ADDED == 0))
+    flags[one_byte[surfaces.values[surfaces.offsets[one_byte]] == ord(" ")]] |= LONE_SPACE
+    flags[[i for i in (roles.pad, roles.bos, roles.eos) if i is not None]] |= SPECIAL
+    return flags
+
+
+def role_id(name: str, token: object, token_to_id: Callable[[str], int | None]) -> int:
+    """The id of the token that the caller names for a role, as in `pad_token=`."""
+    if not isinstance(token, str):
+        raise InputTypeError(f"{name} must be a token's text, not {token!r}")
+    found = token_to_id(token)
+    if found is None:
+        raise InputError(f"{name} {token!r} is not in the vocabulary")
+    return found
+
+
+def partial_vocabulary(token_ids: dict[str, int], roles: Roles, type_id_rule: str) -> Vocabulary:
+    """A vocabulary of just the tokens that were seen."""
+    ids = list(token_ids.values())
+    size = max(ids, default=0) + 1
+    tokens, flags = np.full(size, "", object), np.full(size, UNUSED, np.uint8)
+    tokens[ids], flags[ids] = np.array(list(token_ids), object), 0
+    return Vocabulary(pack_texts(tokens), flags, roles, "right", type_id_rule, is_partial=True)
+
+
+def common_vocabulary(vocabularies: Sequence[Vocabulary]) -> Vocabulary:
+    """The vocabulary of batches that are joined, with the first one's roles."""
+    first = vocabularies[0]
+    if all(each.is_partial for each in vocabularies):
+        seen: dict[int, str] = {}
+        for index, vocabulary in enumerate(vocabularies):
+            if any(seen.setdefault(i, token) != token for token, i in vocabulary.token_ids.items()):
+                raise InputError(f"batch {index} comes from another tokenizer than those before it")
+        roles = next((each.roles for each in vocabularies if each.roles != Roles()), Roles())
+        return partial_vocabulary(
+            {token: i for i, token in seen.items()}, roles, first.type_id_rule
+        )
+    for index, vocabulary in enumerate(vocabularies):
+        if vocabulary is not first and vocabulary.fingerprint != first.fingerprint:
+            raise InputError(f"batch {index} comes from another tokenizer than batch 0")
+    return first

@@ -1,0 +1,103 @@
+"""Both generations of `tokenizers` behind the few calls that tokmap makes."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tokmap._errors import InputError
+from tokmap._kernels.packing import write_id_lists
+from tokmap._threads import run_over_rows
+from tokmap.backends.protocol import UnencodableText
+from tokmap.text.ragged import Ragged, offsets_of
+from tokmap.text.texts import Texts
+
+BLOCK_BYTES = 1 << 20
+
+
+class EngineFailure(InputError):
+    """`tokenizers` raised an error or panicked."""
+
+
+@contextmanager
+def engine_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # a Rust panic is no Exception
+        raise EngineFailure(f"{doing}: {error}") from None
+
+
+def is_new_generation() -> bool:
+    import tokenizers
+
+    return hasattr(tokenizers, "CompiledTokenizer")
+
+
+def as_written_by_engine(definition: dict[str, Any]) -> dict[str, Any]:
+    """A small definition in the installed generation's own terms."""
+    import tokenizers
+
+    with engine_errors("tokenizers cannot read this pipeline"):
+        written: dict[str, Any] = json.loads(
+            tokenizers.Tokenizer.from_str(json.dumps(definition)).to_str()
+        )
+    return written
+
+
+class Engine:
+    """A private copy, with no truncation or padding, that is never changed once built."""
+
+    def __init__(self, definition: str, split_special_tokens: bool = False) -> None:
+        import tokenizers
+
+        self._is_new = is_new_generation()
+        self._split_special_tokens = split_special_tokens
+        with engine_errors(f"tokenizers {tokenizers.__version__} cannot read this tokenizer"):
+            self.native = tokenizers.Tokenizer.from_str(definition)
+            if self._is_new:
+                self.native.truncation = self.native.padding = None
+                self.native = self.native.compile()
+            else:
+                self.native.no_truncation()
+                self.native.no_padding()
+                self.native.encode_special_tokens = split_special_tokens
+
+    def added_tokens(self) -> dict[int, Any]:
+        native = self.native
+        return dict(native.added_tokens if self._is_new else native.get_added_tokens_decoder())
+
+    def encodings(self, inputs: list[Any], add_special_tokens: bool = False) -> list[Any]:
+        options = {"add_special_tokens": add_special_tokens}
+        with engine_errors("tokenizers cannot encode it"):
+            if not self._is_new:
+                return list(self.native.encode_batch_fast(inputs, **options))
+            options["encode_special_tokens"] = self._split_special_tokens
+            return list(self.native.encode_batch(inputs, **options))
+
+    def encode(self, texts: Texts) -> Ragged:
+        """Blocks bound the engine's memory and let Ctrl-C through. It brings its own threads."""
+        strings = texts.strings
+
+        def encode_block(start: int, stop: int) -> Ragged:
+            return self._encode(strings[start:stop], start)
+
+        return Ragged.concat(run_over_rows(encode_block, texts.utf8.offsets, BLOCK_BYTES, 1))
+
+    def _encode(self, strings: list[str], first_index: int) -> Ragged:
+        try:
+            encodings = self.encodings(strings)
+        except EngineFailure as failure:
+            if len(strings) == 1:
+                raise UnencodableText(first_index, str(failure)) from None
+            # The engine does not say which text it failed on.
+            half = len(strings) // 2
+            first = self._encode(strings[:half], first_index)
+            return Ragged.concat([first, self._encode(strings[half:], first_index + half)])
+        offsets = offsets_of(list(map(len, encodings)))
+        ids = np.empty(offsets[-1], np.int32)
+        write_id_lists(encodings, ids)
+        return Ragged(offsets, ids)

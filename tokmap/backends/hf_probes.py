@@ -1,0 +1,132 @@
+"""Tiny tokenizers that show what one part of a real pipeline does.
+
+`tokenizers` 1.0 cannot run a normalizer or pre-tokenizer on its own. A model with no merges that
+falls back to bytes hands their output back as ids, on both generations.
+"""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tokmap._errors import InputError
+from tokmap.backends.hf_engine import Engine, as_written_by_engine, is_new_generation
+from tokmap.backends.hf_pipeline import Pipeline, Step
+from tokmap.backends.protocol import FIRST, SECOND, Pretokens, Template
+from tokmap.text.ragged import Ragged, offsets_of
+from tokmap.text.texts import Texts
+
+BYTE_MODEL = {
+    "type": "BPE",
+    "vocab": {f"<0x{byte:02X}>": byte for byte in range(256)},
+    "merges": [],
+    "byte_fallback": True,
+}
+# Bytes that UTF-8 never uses.
+TEXT_END, PRETOKEN_END, ADDED_TOKEN = 0xFD, 0xFE, 0xFF
+NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
+
+
+def _definition(pipeline: Pipeline, model: Step, **parts: Any) -> Step:
+    version = pipeline.definition.get("version", "1.0")
+    return {"version": version, "added_tokens": [], "model": model, **parts}
+
+
+class NormalizerProbe:
+    def __init__(self, pipeline: Pipeline) -> None:
+        whole_text_steps = ("Prepend", "ByteLevel")
+        steps = [step for step in pipeline.normalizers if step.get("type") not in whole_text_steps]
+        self.changes_text = bool(steps)
+        if steps:
+            normalizer = {"type": "Sequence", "normalizers": steps}
+            definition = _definition(pipeline, BYTE_MODEL, normalizer=normalizer)
+            self._engine = Engine(json.dumps(definition))
+            self._guard = bytes(self._engine.encodings(["0"])[0].ids)
+
+    def __call__(self, strings: list[str]) -> list[str]:
+        """Each string normalized as in the middle of a text. Nothing composes with a digit."""
+        if not self.changes_text or not strings:
+            return strings
+        encodings = self._engine.encodings([f"0{string}0" for string in strings])
+        guard = self._guard
+        return [
+            bytes(each.ids).removeprefix(guard).removesuffix(guard).decode() for each in encodings
+        ]
+
+
+class PretokenProbe:
+    """Ends each pre-token with a noncharacter that the texts lack."""
+
+    def __init__(self, pipeline: Pipeline, added_tokens: list[Step]) -> None:
+        self._pipeline = pipeline
+        self._added_tokens = added_tokens
+        self._engines: dict[tuple[str, bool, bool], Engine] = {}
+
+    @cached_property
+    def _skeleton(self) -> Step:
+        keys = ("normalizer", "piece_normalizer", "pre_tokenizer")
+        parts = {key: part for key in keys if (part := self._pipeline.definition.get(key))}
+        return as_written_by_engine(_definition(self._pipeline, BYTE_MODEL, **parts))
+
+    def _engine(self, ending: str, split_special_tokens: bool, with_added: bool) -> Engine:
+        key = (ending, split_special_tokens, with_added)
+        if key not in self._engines:
+            added = self._added_tokens if with_added else []
+            definition = {
+                **self._skeleton,
+                "model": {**BYTE_MODEL, "end_of_word_suffix": ending},
+                "added_tokens": [{**token, "id": 256 + i} for i, token in enumerate(added)],
+            }
+            self._engines[key] = Engine(json.dumps(definition), split_special_tokens)
+        return self._engines[key]
+
+    def __call__(
+        self, texts: Texts, split_special_tokens: bool, with_added: bool = True
+    ) -> Pretokens:
+        ending = next((each for each in NONCHARACTERS if not texts.contains(each)), None)
+        if ending is None:
+            raise InputError(
+                "pre-tokens cannot be found in texts that hold all of U+FDD0 to U+FDEF"
+            )
+        ids = self._engine(ending, split_special_tokens, with_added).encode(texts)
+        marked = np.insert(
+            ids.values.clip(max=ADDED_TOKEN).astype(np.uint8), ids.offsets[1:], TEXT_END
+        )
+        flat = np.frombuffer(
+            marked.tobytes().replace(ending.encode(), bytes([PRETOKEN_END])), np.uint8
+        )
+
+        marks = np.flatnonzero(flat >= TEXT_END)
+        kinds = flat[marks]
+        is_pretoken = kinds != TEXT_END
+        ends = (marks - np.arange(len(marks)))[is_pretoken]
+        written = Ragged(np.append(0, ends), flat[flat < TEXT_END])
+        surfaces = self._pipeline.surfaces(
+            written,
+            np.zeros(len(written), np.uint8),
+            affixes=False,
+            bytes_as_letters=self._pipeline.is_byte_level and not is_new_generation(),
+        )
+        text_offsets = np.append(0, offsets_of(is_pretoken)[1:][~is_pretoken])
+        return Pretokens(text_offsets, surfaces, kinds[is_pretoken] == ADDED_TOKEN)
+
+
+def probe_templates(pipeline: Pipeline) -> dict[tuple[bool, bool], Template]:
+    """The post-processor's layout by (is_pair, add_special_tokens).
+
+    Whatever stays the same when the texts change is the template's own.
+    """
+    model = {"type": "WordLevel", "vocab": {"a": 0, "b": 1, "c": 2}, "unk_token": "c"}
+    processor = pipeline.definition.get("post_processor")
+    engine = Engine(json.dumps(_definition(pipeline, model, post_processor=processor)))
+    templates = {}
+    for is_pair, inputs in ((False, ["a", "c"]), (True, [("a", "b"), ("c", "c")])):
+        for add_special_tokens in (False, True):
+            real, other = engine.encodings(inputs, add_special_tokens)
+            slots = [
+                id_ if id_ == other_id else (FIRST, SECOND)[id_]
+                for id_, other_id in zip(real.ids, other.ids, strict=True)
+            ]
+            templates[is_pair, add_special_tokens] = Template.of(slots, real.type_ids)
+    return templates

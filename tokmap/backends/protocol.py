@@ -1,0 +1,71 @@
+"""What tokmap needs of an engine."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tokmap.backends.spelling import Spelling
+from tokmap.decoders.table import DecodeTable
+from tokmap.text.ragged import Array, Ragged
+from tokmap.text.segmentation import unicode_words
+from tokmap.text.texts import Texts
+from tokmap.text.vocabulary import Vocabulary
+
+# In a template's slots, these stand for the first and the second text.
+FIRST, SECOND = -1, -2
+
+
+class Template(NamedTuple):
+    """A row's layout: BERT's pair has the slots `[101, FIRST, 102, SECOND, 102]`."""
+
+    slots: Array
+    type_ids: Array
+
+    @staticmethod
+    def of(slots: list[int], type_ids: list[int] | None = None) -> "Template":
+        if type_ids is None:
+            type_ids = [slot == SECOND for slot in slots]
+        return Template(np.array(slots, np.int32), np.array(type_ids, np.int8))
+
+
+class Pretokens(NamedTuple):
+    """The pre-tokenizer's splits, written as `Spelling.surfaces` are. An added token's is empty."""
+
+    text_offsets: Array
+    surfaces: Ragged
+    is_added: Array
+
+
+# (texts, split_special_tokens) to their pre-tokens. Batches keep it, so it must hold no engine.
+Pretokenizer = Callable[[Texts, bool], Pretokens]
+
+
+class Backend(Protocol):
+    """Subclass this for the defaults. A backend pickles, and many threads may use one."""
+
+    name: str
+    vocabulary: Vocabulary
+    spelling: Spelling
+    decode_table: DecodeTable
+    pretokenizer: Pretokenizer | None = None
+
+    def encode(self, texts: Texts, split_special_tokens: bool, n_threads: int | None) -> Ragged:
+        """Each text's int32 ids, without the template's. Raises `UnencodableText` to refuse one."""
+        ...
+
+    def template(self, is_pair: bool, add_special_tokens: bool) -> Template:
+        return Template.of([FIRST, SECOND] if is_pair else [FIRST])
+
+    @staticmethod
+    def find_words(texts: Texts, holes: Ragged, n_threads: int | None) -> Ragged:
+        """The words when the caller names none."""
+        return unicode_words(texts, holes, n_threads)
+
+
+class UnencodableText(Exception):
+    """The text with this index cannot be encoded. The tokenizer words it with the row's name."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause

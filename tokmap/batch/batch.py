@@ -1,0 +1,275 @@
+"""The public face of the columns."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tokmap._arguments import check_choice
+from tokmap._errors import InputError, InputTypeError
+from tokmap.batch import cutting, matrices, padding, queries, selection, token_columns, word_rules
+from tokmap.batch.columns import Columns
+from tokmap.batch.encoding import Encoding
+from tokmap.batch.token_columns import TokenColumns, read_only
+from tokmap.text.ragged import Array
+from tokmap.text.texts import list_rows
+
+
+class Batch(TokenColumns):
+    """Rows of tokens as flat, read-only columns: B rows, N tokens and W words.
+
+    A position in a row is the model's position, since padding is in the columns. Spans and words
+    are computed when first read. Batches come from a `Tokenizer`, `from_hf` or `Batch.load`.
+    """
+
+    _kept = slice(None)
+
+    def __init__(self, _columns: Columns) -> None:
+        if not isinstance(_columns, Columns):
+            raise InputTypeError("a Batch is made by a Tokenizer, by from_hf or by Batch.load")
+        self._columns, self._offsets = _columns, _columns.tokens.row_offsets
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __iter__(self) -> Iterator[Encoding]:
+        return (Encoding(self, row) for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> Encoding: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | list[bool] | Array) -> "Batch": ...
+    def __getitem__(self, index: Any) -> "Encoding | Batch":
+        """An `Encoding` for an integer; a `Batch` for a slice, an index array or a mask."""
+        if _is_integer(index):
+            return Encoding(self, selection.check_row(int(index), len(self)))
+        return Batch(selection.select(self._columns, index))
+
+    def __repr__(self) -> str:
+        rows = "pairs" if self._columns.tokens.sequences == 2 else "rows"
+        return f"<Batch of {len(self)} {rows}, {len(self._columns.tokens.ids)} tokens>"
+
+    # The kernels trust the offsets, and torch.from_numpy writes through any read-only flag, so
+    # callers get copies of them.
+    @property
+    def row_offsets(self) -> Array:
+        """`(B + 1,)` int64: where each row's tokens start."""
+        return read_only(self._row_offsets)
+
+    @property
+    def row_word_offsets(self) -> Array:
+        """`(B + 1,)` int64: where each row's words start."""
+        return read_only(self._row_word_offsets)
+
+    @cached_property
+    def _row_offsets(self) -> Array:
+        return self._offsets.copy()
+
+    @cached_property
+    def _row_word_offsets(self) -> Array:
+        return self._columns.words().row_offsets.copy()
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return self._columns.tokens.lengths.astype(np.int32)
+
+    @property
+    def lengths(self) -> Array:
+        """`(B,)` int32: each row's tokens, padding included."""
+        return read_only(self._lengths)
+
+    @property
+    def source_rows(self) -> Array:
+        """`(B,)` int32: each row's index in the call that encoded it."""
+        return read_only(self._columns.origins.source_rows)
+
+    @property
+    def word_spans(self) -> Array:
+        """`(W, 2)` int32: each whole word's characters."""
+        return read_only(self._columns.words().spans)
+
+    @property
+    def word_is_cut(self) -> Array:
+        """`(W,)` bool: whether the row lacks some of the word's tokens."""
+        return read_only(self._columns.words().is_cut)
+
+    @property
+    def word_token_offsets(self) -> Array:
+        """`(W + 1,)` int64: where each word's positions start in `word_tokens`."""
+        return read_only(self._columns.words().token_offsets)
+
+    @property
+    def word_tokens(self) -> Array:
+        """The positions in its row of each word's tokens, int32."""
+        return read_only(self._columns.words().tokens())
+
+    @property
+    def texts(self) -> list[str] | None:
+        """Each row's whole first text. None only where `from_hf` was given no texts."""
+        return self._strings[0]
+
+    @property
+    def pairs(self) -> list[str] | None:
+        """Each row's whole second text, or None."""
+        return self._strings[1]
+
+    @cached_property
+    def _strings(self) -> list[list[str] | None]:
+        sources, found = self._columns.sources, list[list[str] | None]([None, None])
+        for sequence, text_ids in enumerate(self._columns.origins.text_ids.T):
+            if sources.has_texts:
+                used, each = np.unique(text_ids, return_inverse=True)
+                strings = list(map(sources.texts.__getitem__, used.tolist()))
+                found[sequence] = list(map(strings.__getitem__, each.tolist()))
+        return found
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the columns computed so far, without the texts and the vocabulary."""
+        return self._columns.nbytes
+
+    def tokens(self, row: int) -> list[str]:
+        """A row's tokens as the vocabulary writes them."""
+        return self._encoding(row).tokens
+
+    def words(self, row: int) -> list[str]:
+        """A row's words as the text writes them."""
+        return self._encoding(row).words
+
+    def _encoding(self, row: int) -> Encoding:
+        if not _is_integer(row):
+            raise InputTypeError(f"row must be one integer, not {row!r}")
+        return self[row]
+
+    @staticmethod
+    def concat(batches: Iterable["Batch"]) -> "Batch":
+        """The rows of these batches, which come from one tokenizer, as they are."""
+        parts = list_rows(batches, "batches")
+        if not parts:
+            raise InputError("concat needs at least one batch")
+        for index, part in enumerate(parts):
+            if not isinstance(part, Batch):
+                raise InputTypeError(f"item {index} is of type {type(part).__name__}, not a Batch")
+        return Batch(selection.concat([part._columns for part in parts]))
+
+    def pad(
+        self, length: int | None = None, *, side: str | None = None, multiple_of: int | None = None
+    ) -> "Batch":
+        """Rows of one length, by default the longest. Any padding they have is replaced.
+
+        `side` defaults to the side that is padded already, else to the tokenizer's.
+        """
+        return Batch(padding.pad(self._columns, length, side, multiple_of))
+
+    def unpad(self) -> "Batch":
+        """The rows without their padding."""
+        return Batch(padding.unpad(self._columns))
+
+    def truncate(
+        self,
+        max_length: int,
+        *,
+        truncation: str = "longest_first",
+        side: str = "right",
+        whole_words: bool = False,
+    ) -> "Batch":
+        """Rows of at most `max_length` tokens, with the template's special tokens kept.
+
+        `truncation` is "longest_first", "only_first" or "only_second"; `side` is the end that
+        goes. Padded rows stay padded. `whole_words` cuts earlier rather than inside a word.
+        """
+        return Batch(cutting.truncate(self._columns, max_length, truncation, side, whole_words))
+
+    def windows(self, max_length: int, stride: int = 0, *, whole_words: bool = False) -> "Batch":
+        """Unpadded windows over each row's last sequence that overlap by `stride` tokens.
+
+        `source_rows` says where each came from. With `whole_words`, no window splits a word and
+        the overlap is at most `stride`.
+        """
+        return Batch(cutting.windows(self._columns, max_length, stride, whole_words))
+
+    def with_words(self, words: Any, pair_words: Any = None) -> "Batch":
+        """The same tokens with other words, given as to `Tokenizer.encode_batch`."""
+        return Batch(word_rules.with_words(self._columns, words, pair_words))
+
+    def matrix(self, column: str) -> Array:
+        """A per-token column, by name, as a read-only `(B, T)` or `(B, T, 2)` view."""
+        name = check_choice("column", column, token_columns.NAMES)
+        shape = matrices.matrix_shape(self._columns.tokens)
+        values: Array = getattr(self, name)
+        return values.reshape(*shape, *values.shape[1:])
+
+    def model_inputs(
+        self,
+        tensors: str = "np",
+        *,
+        token_type_ids: bool | None = None,
+        position_ids: bool | None = None,
+    ) -> dict[str, Any]:
+        """A model's keyword arguments as `(B, T)` int64 NumPy arrays ("np") or tensors ("pt").
+
+        Type ids join by default if the live tokenizer lists them or its template gave a type 1.
+        Left-padded rows need `position_ids`: True for GPT-2's kind, False for RoBERTa's.
+        """
+        return matrices.model_inputs(self._columns, tensors, token_type_ids, position_ids)
+
+    def token_to_word(self, rows: ArrayLike, tokens: ArrayLike) -> Array:
+        """Each token's first word, as in `row_word_ids`. Like all queries, it broadcasts."""
+        return queries.token_to_word(self._columns, rows, tokens)
+
+    def token_to_chars(self, rows: ArrayLike, tokens: ArrayLike) -> Array:
+        """Each token's character span, `(..., 2)`."""
+        return queries.token_to_chars(self._columns, rows, tokens)
+
+    def word_to_tokens(self, rows: ArrayLike, words: ArrayLike) -> Array:
+        """Each word's half-open positions, `(..., 2)`."""
+        return queries.word_to_tokens(self._columns, rows, words)
+
+    def word_to_chars(self, rows: ArrayLike, words: ArrayLike) -> Array:
+        """Each whole word's character span, `(..., 2)`."""
+        return queries.word_to_chars(self._columns, rows, words)
+
+    def char_to_token(
+        self,
+        rows: ArrayLike,
+        chars: ArrayLike,
+        *,
+        sequence: ArrayLike | None = None,
+        unit: str = "char",
+        missing: str = "none",
+    ) -> Array:
+        """The first token that covers each character, or each byte with `unit="byte"`.
+
+        Where the row has none, `missing` gives -1 ("none"), the "next" token or the "nearest",
+        which is the next one on a tie.
+        """
+        return queries.char_to_token(self._columns, rows, chars, sequence, unit, missing)
+
+    def char_to_word(
+        self, rows: ArrayLike, chars: ArrayLike, *, sequence: ArrayLike | None = None
+    ) -> Array:
+        """The row's word that holds each character."""
+        return queries.char_to_word(self._columns, rows, chars, sequence)
+
+    def span_to_tokens(
+        self,
+        rows: ArrayLike,
+        spans: ArrayLike,
+        *,
+        sequence: ArrayLike | None = None,
+        partial: bool = False,
+    ) -> Array:
+        """The half-open positions of the tokens that overlap each `(..., 2)` character span.
+
+        (-1, -1) if some of them were cut from the row, unless `partial`.
+        """
+        return queries.span_to_tokens(self._columns, rows, spans, sequence, partial)
+
+
+def _is_integer(value: object) -> bool:
+    if isinstance(value, int):
+        return not isinstance(value, bool)
+    is_scalar = getattr(value, "ndim", None) == 0
+    return is_scalar and "int" in str(getattr(value, "dtype", ""))

@@ -1,0 +1,150 @@
+"""One row of a batch."""
+
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tokmap._errors import InputTypeError
+from tokmap.batch import queries
+from tokmap.batch.token_columns import TokenColumns, read_only
+from tokmap.batch.word_rules import require_texts
+from tokmap.text.ragged import Array
+
+if TYPE_CHECKING:
+    from tokmap.batch.batch import Batch
+
+
+class Encoding(TokenColumns):
+    """A view of one row of a `Batch`. Words count as in `row_word_ids`. It prints as a table."""
+
+    def __init__(self, batch: "Batch", row: int) -> None:
+        self._batch, self._row, self._columns = batch, row, batch._columns
+        start, stop = self._columns.tokens.row_offsets[row : row + 2].tolist()
+        self._kept = slice(start, stop)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Encoding, (self._batch[self._row : self._row + 1], 0)
+
+    def __len__(self) -> int:
+        return int(self._kept.stop - self._kept.start)
+
+    @property
+    def _offsets(self) -> Array:  # type: ignore[override]
+        return np.array([0, len(self)], np.int64)
+
+    @property
+    def _word_range(self) -> tuple[int, int]:
+        start, stop = self._columns.words().row_offsets[self._row : self._row + 2].tolist()
+        return start, stop
+
+    def _text(self, sequence: int) -> str | None:
+        sources, text_ids = self._columns.sources, self._columns.origins.text_ids
+        if not sources.has_texts or sequence >= text_ids.shape[1]:
+            return None
+        return sources.texts[text_ids[self._row, sequence]]
+
+    @property
+    def text(self) -> str | None:
+        """The whole first text, also where the row was cut."""
+        return self._text(0)
+
+    @property
+    def pair(self) -> str | None:
+        """The whole second text, or None."""
+        return self._text(1)
+
+    @property
+    def tokens(self) -> list[str]:
+        """Each token as the vocabulary writes it."""
+        return self._columns.vocabulary.tokens_of(self.ids)
+
+    @property
+    def words(self) -> list[str]:
+        """Each word of the row as the text writes it, whole even if it was cut."""
+        require_texts(self._columns, "words as strings")
+        spans, words = self.word_spans, []
+        for sequence, (first, stop) in enumerate(self._columns.words().bounds[self._row].tolist()):
+            text = self._text(sequence) or ""
+            words += [text[start:end] for start, end in spans[first:stop].tolist()]
+        return words
+
+    @property
+    def word_spans(self) -> Array:
+        """`(words, 2)` int32: each whole word's characters."""
+        return read_only(self._columns.words().spans)[slice(*self._word_range)]
+
+    @property
+    def word_is_cut(self) -> Array:
+        """For each word, whether the row lacks some of its tokens."""
+        return read_only(self._columns.words().is_cut)[slice(*self._word_range)]
+
+    @property
+    def token_to_word_mapping(self) -> list[int]:
+        """Each token's first word, or -1."""
+        return list(self.row_word_ids.tolist())
+
+    @property
+    def word_to_token_mapping(self) -> list[list[int]]:
+        """Each word's positions."""
+        (start, stop), words = self._word_range, self._columns.words()
+        offsets = words.token_offsets[start : stop + 1]
+        positions = words.tokens()[offsets[0] : offsets[-1]].tolist()
+        return [positions[a:b] for a, b in pairwise((offsets - offsets[0]).tolist())]
+
+    def tokens_for_word(self, word: int) -> list[int]:
+        """The positions of a word's tokens; none for the word -1."""
+        # The query checks the index.
+        if self.word_to_tokens(_scalar("word", word))[0] < 0:
+            return []
+        words, index = self._columns.words(), self._word_range[0] + int(word)
+        start, stop = words.token_offsets[index : index + 2]
+        return list(words.tokens()[start:stop].tolist())
+
+    def word_for_token(self, token: int) -> int:
+        """A token's first word, or -1."""
+        return int(self.token_to_word(_scalar("token", token)))
+
+    def token_to_word(self, tokens: ArrayLike) -> Array:
+        """As `Batch.token_to_word`, for this row."""
+        return queries.token_to_word(self._columns, self._row, tokens)
+
+    def token_to_chars(self, tokens: ArrayLike) -> Array:
+        """As `Batch.token_to_chars`, for this row."""
+        return queries.token_to_chars(self._columns, self._row, tokens)
+
+    def word_to_tokens(self, words: ArrayLike) -> Array:
+        """As `Batch.word_to_tokens`, for this row."""
+        return queries.word_to_tokens(self._columns, self._row, words)
+
+    def word_to_chars(self, words: ArrayLike) -> Array:
+        """As `Batch.word_to_chars`, for this row."""
+        return queries.word_to_chars(self._columns, self._row, words)
+
+    def char_to_token(
+        self,
+        chars: ArrayLike,
+        *,
+        sequence: ArrayLike | None = None,
+        unit: str = "char",
+        missing: str = "none",
+    ) -> Array:
+        """As `Batch.char_to_token`, for this row."""
+        return queries.char_to_token(self._columns, self._row, chars, sequence, unit, missing)
+
+    def char_to_word(self, chars: ArrayLike, *, sequence: ArrayLike | None = None) -> Array:
+        """As `Batch.char_to_word`, for this row."""
+        return queries.char_to_word(self._columns, self._row, chars, sequence)
+
+    def span_to_tokens(
+        self, spans: ArrayLike, *, sequence: ArrayLike | None = None, partial: bool = False
+    ) -> Array:
+        """As `Batch.span_to_tokens`, for this row."""
+        return queries.span_to_tokens(self._columns, self._row, spans, sequence, partial)
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if np.ndim(value):
+        raise InputTypeError(f"{name} must be one integer, not {value!r}")
+    return value

@@ -1,0 +1,205 @@
+"""New rows out of old: slices, copies of runs of tokens, and concatenation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tokmap._errors import InputError, InputTypeError, OutOfRangeError
+from tokmap.batch.columns import Columns
+from tokmap.batch.lazy import Lazy, join
+from tokmap.batch.parts import Origins, Spans, Tokens, Words
+from tokmap.batch.sources import Sources
+from tokmap.text.ragged import Array, gather_runs, offsets_of
+from tokmap.text.vocabulary import common_vocabulary
+
+PADDING = -1
+
+
+def select(columns: Columns, index: Any) -> Columns:
+    """The rows of a slice, an index array or a mask."""
+    count = len(columns)
+    try:
+        if isinstance(index, slice):
+            start, stop, step = index.indices(count)
+            if step == 1:
+                return slice_rows(columns, start, max(start, stop))
+            index = np.arange(start, stop, step)
+        rows = np.asarray(index)
+    except (TypeError, ValueError) as error:
+        raise InputTypeError(f"cannot index a batch with {index!r}: {error}") from None
+    if isinstance(index, tuple) or rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iub"):
+        raise InputTypeError(
+            f"a batch is indexed by an integer, a slice, or one array of rows, not by {index!r}"
+        )
+    if rows.dtype == bool:
+        if len(rows) != count:
+            raise OutOfRangeError(f"the mask has {len(rows)} rows, but the batch has {count}")
+        rows = np.flatnonzero(rows)
+    for row in (rows.min(), rows.max()) if rows.size else ():
+        check_row(int(row), count)
+    rows = rows.astype(np.int64) % max(count, 1)
+    tokens = columns.tokens
+    return copy_rows(columns, rows, tokens.row_offsets[rows, None], tokens.lengths[rows, None])
+
+
+def check_row(row: int, count: int) -> int:
+    if not -count <= row < count:
+        raise OutOfRangeError(f"row {row} is out of range for a batch of {count} rows")
+    return row % count
+
+
+def slice_rows(columns: Columns, start: int, stop: int) -> Columns:
+    """Views of the columns, including those that are yet to be computed."""
+    old, rows = columns.tokens, slice(start, stop)
+    offsets = old.row_offsets[start : stop + 1]
+    kept = slice(offsets[0], offsets[-1])
+    per_token = (old.ids, old.type_ids, old.attention_mask, old.sequence_ids)
+    ids, type_ids, mask, sequence_ids = (column[kept] for column in per_token)
+    special, spans, words = columns.special, columns.spans, columns.words
+
+    def slice_spans() -> Spans:
+        whole = spans()
+        return Spans(whole.chars[kept], whole.bytes[kept], whole.edges[rows])
+
+    def slice_words() -> Words:
+        whole = words()
+        row_offsets = whole.row_offsets[start : stop + 1]
+        first, last = row_offsets[0], row_offsets[-1]
+        token_offsets, tokens = whole.token_offsets[first : last + 1], whole.tokens
+        return Words(
+            row_offsets - first,
+            whole.ranges[rows],
+            whole.ids[kept],
+            whole.row_ids[kept],
+            whole.spans[first:last],
+            whole.is_cut[first:last],
+            token_offsets - token_offsets[0],
+            Lazy(lambda: tokens()[token_offsets[0] : token_offsets[-1]], tokens),
+        )
+
+    return replace(
+        columns,
+        origins=columns.origins.take(rows),
+        tokens=Tokens(offsets - offsets[0], ids, type_ids, mask, sequence_ids, old.sequences),
+        special=Lazy(lambda: special()[kept], special),
+        spans=Lazy(slice_spans, spans),
+        words=Lazy(slice_words, words),
+    )
+
+
+def copy_rows(
+    columns: Columns,
+    rows: Array,
+    starts: Array,
+    lengths: Array,
+    skipped: Array | int = 0,
+    edges_of: Callable[[Spans], Array] | None = None,
+) -> Columns:
+    """New row i is made of runs of old row `rows[i]`, given as (rows, runs) matrices.
+
+    A run starts at a flat position, or is `PADDING`. A cut says how many more tokens it
+    `skipped`, and how to get the new edges from the old spans.
+    """
+    offsets = offsets_of(lengths.ravel())
+    row_offsets = np.ascontiguousarray(offsets[:: lengths.shape[1]])
+    origins = columns.origins.take(rows)
+    origins = replace(origins, skipped=(origins.skipped + skipped).astype(np.int32))
+    return copy_runs(
+        columns, row_offsets, starts.ravel(), offsets, origins, edges_of or _same(rows)
+    )
+
+
+def _same(rows: Array) -> Callable[[Spans], Array]:
+    return lambda spans: spans.edges[rows]
+
+
+def copy_runs(
+    columns: Columns,
+    row_offsets: Array,
+    starts: Array,
+    offsets: Array,
+    origins: Origins,
+    edges_of: Callable[[Spans], Array],
+) -> Columns:
+    starts = np.ascontiguousarray(starts, np.int64)
+
+    def gather(column: Array, fill: int) -> Array:
+        return gather_runs(column, starts, offsets, fill)
+
+    old, special, spans = columns.tokens, columns.special, columns.spans
+    tokens = Tokens(
+        row_offsets,
+        gather(old.ids, columns.vocabulary.padding_id),
+        gather(old.type_ids, 0),
+        gather(old.attention_mask, 0),
+        gather(old.sequence_ids, -1),
+        old.sequences,
+    )
+
+    def gather_spans() -> Spans:
+        whole = spans()
+        chars = gather(whole.chars, -1)
+        in_bytes = chars if whole.bytes is whole.chars else gather(whole.bytes, -1)
+        return Spans(chars, in_bytes, edges_of(whole))
+
+    return Columns.linked(
+        columns.vocabulary,
+        columns.sources,
+        origins,
+        tokens,
+        Lazy(lambda: gather(special(), True), special),
+        Lazy(gather_spans, spans),
+        columns.n_threads,
+    )
+
+
+def concat(parts: Sequence[Columns]) -> Columns:
+    filled = [(index, part) for index, part in enumerate(parts) if len(part)] or [(0, parts[0])]
+    first_index, first = filled[0]
+    for index, part in filled:
+        if part.tokens.sequences != first.tokens.sequences:
+            raise InputError(f"of batches {first_index} and {index}, only one holds pairs")
+    vocabulary = common_vocabulary([part.vocabulary for part in parts])
+    parts = [part for _, part in filled]
+
+    def joined(group: str, name: str) -> Array:
+        return np.concatenate([getattr(getattr(part, group), name) for part in parts])
+
+    def join_spans(spans: list[Spans]) -> Spans:
+        names = ("chars", "bytes", "edges")
+        return Spans(*(np.concatenate([getattr(each, name) for each in spans]) for name in names))
+
+    sources, text_ids = merge_sources(parts)
+    ids, type_ids, mask, sequence_ids = (
+        joined("tokens", name) for name in ("ids", "type_ids", "attention_mask", "sequence_ids")
+    )
+    row_offsets = offsets_of(joined("tokens", "lengths"))
+    return Columns.linked(
+        vocabulary,
+        sources,
+        Origins(joined("origins", "source_rows"), text_ids, joined("origins", "skipped")),
+        Tokens(row_offsets, ids, type_ids, mask, sequence_ids, first.tokens.sequences),
+        join([part.special for part in parts], np.concatenate),
+        join([part.spans for part in parts], join_spans),
+        first.n_threads,
+    )
+
+
+def merge_sources(parts: Sequence[Columns]) -> tuple[Sources, Array]:
+    """One copy of each text that some row uses, and all the rows' text ids in that."""
+    families: dict[Sources, list[int]] = {}
+    for index, part in enumerate(parts):
+        families.setdefault(part.sources, []).append(index)
+    merged, text_ids, base = [], {}, 0
+    for sources, members in families.items():
+        used = np.unique(np.concatenate([parts[index].origins.text_ids for index in members]))
+        merged.append(sources if len(used) == len(sources.texts) else sources.take(used))
+        for index in members:
+            text_ids[index] = base + np.searchsorted(used, parts[index].origins.text_ids)
+        base += len(used)
+    return (
+        merged[0] if len(merged) == 1 else Sources.concat(merged),
+        np.concatenate([text_ids[index] for index in range(len(parts))], dtype=np.int64),
+    )

@@ -1,0 +1,99 @@
+"""The per-token columns, which `Batch` and `Encoding` both have."""
+
+import weakref
+
+import numpy as np
+
+from tokmap.batch.columns import Columns
+from tokmap.batch.matrices import positions_of
+from tokmap.batch.word_rules import require_texts
+from tokmap.text.ragged import Array
+
+NAMES = (
+    "ids",
+    "type_ids",
+    "attention_mask",
+    "position_ids",
+    "special_mask",
+    "sequence_ids",
+    "word_ids",
+    "row_word_ids",
+    "char_spans",
+    "byte_spans",
+)
+
+
+def read_only(array: Array) -> Array:
+    """A view that cannot be made writable again."""
+    if isinstance(array.base, np.ndarray):
+        array.base.flags.writeable = False
+    array.flags.writeable = False
+    return array.view()
+
+
+class TokenColumns:
+    """Read-only arrays with one entry per token; -1 means none."""
+
+    _columns: Columns
+    _kept: slice
+    _offsets: Array  # of the rows among the kept tokens
+    _positions: "weakref.ref[Array] | None" = None
+
+    def _view(self, column: Array) -> Array:
+        return read_only(column)[self._kept]
+
+    @property
+    def ids(self) -> Array:
+        """The token ids, int32."""
+        return self._view(self._columns.tokens.ids)
+
+    @property
+    def type_ids(self) -> Array:
+        """The template's token type ids, int8."""
+        return self._view(self._columns.tokens.type_ids)
+
+    @property
+    def attention_mask(self) -> Array:
+        """0 for padding, else 1; int8."""
+        return self._view(self._columns.tokens.attention_mask)
+
+    @property
+    def position_ids(self) -> Array:
+        """Each row's real tokens numbered from 0, and 0 for padding; int32."""
+        # Quick to make, so it is kept only while the caller holds it.
+        positions = self._positions and self._positions()
+        if positions is None:
+            positions = positions_of(self._offsets, self.attention_mask)
+            self._positions = weakref.ref(positions)
+        return read_only(positions)
+
+    @property
+    def special_mask(self) -> Array:
+        """True for inserted and typed special tokens and for padding, not for a model's unknown."""
+        return self._view(self._columns.special())
+
+    @property
+    def sequence_ids(self) -> Array:
+        """0 or 1 for the text that a token is from; -1 if inserted or padding; int8."""
+        return self._view(self._columns.tokens.sequence_ids)
+
+    @property
+    def word_ids(self) -> Array:
+        """The number of each token's first word in its whole text, int32."""
+        return self._view(self._columns.words().ids)
+
+    @property
+    def row_word_ids(self) -> Array:
+        """The index of each token's first word among its row's words, int32."""
+        return self._view(self._columns.words().row_ids)
+
+    @property
+    def char_spans(self) -> Array:
+        """`(tokens, 2)` int32: half-open code points in the original text."""
+        return self._view(self._columns.spans().chars)
+
+    @property
+    def byte_spans(self) -> Array:
+        """`(tokens, 2)` int32: half-open bytes in the original text's UTF-8."""
+        require_texts(self._columns, "byte spans")
+        return self._view(self._columns.spans().bytes)

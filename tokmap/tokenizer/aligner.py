@@ -1,0 +1,138 @@
+"""Spans for ids, from their texts and the engine's spelling."""
+
+import re
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from tokmap._kernels import char_spans
+from tokmap._kernels.align import align
+from tokmap._kernels.key_table import KeyTable
+from tokmap._kernels.rows import fill_between
+from tokmap._kernels.stream import Stream
+from tokmap._threads import run_over_rows
+from tokmap.backends.spelling import Spelling
+from tokmap.text.ragged import Array, Ragged, as_bytes, gather_runs, no_spans, offsets_of
+from tokmap.text.texts import Texts, pack_texts
+
+BYTES_PER_TASK = 1 << 18
+# A text's outcome, unless it is the token that does not fit.
+ALIGNED, NOT_PROBED = -1, -2
+NO_BARRIERS = pack_texts([])
+
+
+class Alignment(NamedTuple):
+    byte_spans: Array
+    special: Array
+    outcomes: Array
+    stops: Array  # the byte of each text at which its ids end early, or -1
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """Text i's tokens are `ids[starts[i] : starts[i] + counts[i]]`; the rest are inserted."""
+
+    texts: Texts
+    ids: Array
+    starts: Array
+    counts: Array
+
+    def per_token(self, shape: tuple[int, ...], dtype: type, inserted: int) -> Array:
+        """A column in which only the inserted tokens are set, every byte to `inserted`."""
+        column: Array = np.empty((len(self.ids), *shape), dtype)
+        width = column.itemsize * (shape[0] if shape else 1)
+        fill_between(self.starts, self.counts, width, inserted, as_bytes(column))
+        return column
+
+
+def align_texts(
+    spelling: Spelling,
+    placed: Placed,
+    *,
+    trim: bool,
+    strict: bool = False,
+    split_special_tokens: bool = False,
+    opening_id: int = -1,
+    n_threads: int | None,
+) -> Alignment:
+    """Unless `strict`, the ids are the engine's own, and every text aligns."""
+    utf8, count, folding = placed.texts.utf8, len(placed.texts), spelling.folding
+    result = Alignment(
+        placed.per_token((2,), np.int32, -1),
+        placed.per_token((), bool, True),
+        np.empty(count, np.int64),
+        np.empty(count, np.int32),
+    )
+    joined = _find_joined(spelling.joined, utf8)
+    barriers = (NO_BARRIERS if split_special_tokens else spelling.barriers).utf8
+    tables = folding and folding.tables
+    pending, offsets = np.arange(count, dtype=np.int64), utf8.offsets
+
+    def walk(start: int, stop: int) -> KeyTable:
+        stream = Stream(tables, barriers.offsets, barriers.values)
+        align(
+            spelling.pieces,
+            stream,
+            utf8.offsets,
+            utf8.values,
+            joined.offsets,
+            joined.values,
+            placed.ids,
+            placed.starts,
+            placed.counts,
+            pending[start:stop],
+            trim,
+            strict,
+            split_special_tokens,
+            opening_id,
+            *result,
+        )
+        return stream.missing
+
+    while True:
+        missing = run_over_rows(walk, offsets, BYTES_PER_TASK, n_threads)
+        if not (folding and tables and any(table.count for table in missing)):
+            return result
+        tables = folding.learn(tables, missing)
+        pending = np.flatnonzero(result.outcomes == NOT_PROBED)
+        offsets = offsets_of(utf8.lengths[pending])
+
+
+def to_char_spans(placed: Placed, byte_spans: Array, n_threads: int | None) -> Array:
+    utf8 = placed.texts.utf8
+    if utf8.values.max(initial=0) < 0x80:
+        return byte_spans
+    spans = placed.per_token((2,), np.int32, -1)
+
+    def convert(start: int, stop: int) -> None:
+        runs = placed.starts[start:stop], placed.counts[start:stop]
+        char_spans.bytes_to_chars(utf8.offsets[start:], utf8.values, *runs, byte_spans, spans)
+
+    run_over_rows(convert, utf8.offsets, 2 * BYTES_PER_TASK, n_threads)
+    return spans
+
+
+def typed_spans(placed: Placed, special: Array, spans: Array) -> Ragged:
+    """The special tokens that stand in each text."""
+    positions = np.flatnonzero(special)
+    found = spans[positions]
+    positions, found = (each[found[:, 0] < found[:, 1]] for each in (positions, found))
+    if not len(positions):
+        return no_spans(len(placed.texts))
+    firsts = np.searchsorted(positions, placed.starts)
+    counts = np.searchsorted(positions, placed.starts + placed.counts) - firsts
+    offsets = offsets_of(counts)
+    return Ragged(offsets, gather_runs(found, firsts, offsets))
+
+
+def _find_joined(pattern: re.Pattern[bytes] | None, utf8: Ragged) -> Ragged:
+    if pattern is None:
+        return no_spans(len(utf8))
+    rows = [
+        [match.span() for match in pattern.finditer(utf8[index].data) if match.group()]
+        for index in range(len(utf8))
+    ]
+    spans = np.array(list(chain.from_iterable(rows)), np.int32).reshape(-1, 2)
+    return Ragged(offsets_of(list(map(len, rows))), spans)

@@ -1,0 +1,143 @@
+"""From an engine's ids to a batch's columns."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tokmap._kernels.pretokens import group_tokens
+from tokmap._kernels.rows import fill_template
+from tokmap.backends.protocol import Backend, Pretokenizer, Pretokens, Template
+from tokmap.backends.spelling import Spelling
+from tokmap.batch.columns import Columns
+from tokmap.batch.lazy import Lazy
+from tokmap.batch.parts import Origins, Spans, Tokens, uncut_edges
+from tokmap.batch.sources import Sources
+from tokmap.text.ragged import Array, Ragged
+from tokmap.text.texts import Texts
+from tokmap.text.vocabulary import SPECIAL
+from tokmap.text.words import TextWords
+from tokmap.tokenizer.aligner import Placed, align_texts, to_char_spans, typed_spans
+
+# Gives the spans, trimmed or not, and the special mask.
+Locate = Callable[[bool], tuple[Spans, Array]]
+
+
+def assemble(
+    backend: Backend,
+    texts: Texts,
+    text_ids: Ragged,
+    template: Template,
+    *,
+    trim_spans: bool,
+    split_special_tokens: bool,
+    n_threads: int | None,
+) -> Columns:
+    """Whole, unpadded rows. The texts of a pair follow each other in `texts`."""
+    tokens, placed = _lay_out(texts, text_ids, template)
+    spelling, flags = backend.spelling, backend.vocabulary.flags
+
+    def locate(trim: bool) -> tuple[Spans, Array]:
+        found = align_texts(
+            spelling,
+            placed,
+            trim=trim,
+            split_special_tokens=split_special_tokens,
+            n_threads=n_threads,
+        )
+        chars = to_char_spans(placed, found.byte_spans, n_threads)
+        edges = uncut_edges(len(tokens.row_offsets) - 1, tokens.sequences)
+        return Spans(chars, found.byte_spans, edges), found.special
+
+    located = Lazy(lambda: locate(trim_spans))
+
+    def special_mask() -> Array:
+        # Only the aligner can tell an unknown token that was typed from one that was produced.
+        unknown, vocabulary = spelling.unknown_id, spelling.vocabulary
+        if located.peek() or (unknown is not None and texts.contains(vocabulary.tokens[unknown])):
+            return located()[1]
+        special = flags.take(tokens.ids, mode="clip") & SPECIAL != 0
+        return np.asarray(special & (tokens.ids != unknown) | (tokens.sequence_ids < 0))
+
+    columns = whole_rows(backend, tokens, placed, located, locate, split_special_tokens, n_threads)
+    return replace(columns, special=Lazy(special_mask))
+
+
+def whole_rows(
+    backend: Backend,
+    tokens: Tokens,
+    placed: Placed,
+    located: Lazy[tuple[Spans, Array]],
+    locate: Locate,
+    split_special_tokens: bool,
+    n_threads: int | None,
+) -> Columns:
+    """Columns for unpadded rows that start where their texts do, with the default words."""
+    spelling, pretokenizer, find_words = backend.spelling, backend.pretokenizer, backend.find_words
+    special, spans = Lazy(lambda: located()[1]), Lazy(lambda: located()[0])
+    typed = Lazy(lambda: typed_spans(placed, special(), spans().chars))
+    words = Lazy(lambda: TextWords.of_spans(find_words(placed.texts, typed(), n_threads)))
+    sequence_ids = tokens.sequence_ids
+
+    def split_by(pretokenizer: Pretokenizer) -> TextWords:
+        # Aligning again costs less than keeping uncut spans for words that few will ask for.
+        chars = locate(True)[0].chars
+        pretokens = pretokenizer(placed.texts, split_special_tokens)
+        return _tokenizer_words(spelling, pretokens, placed, sequence_ids, chars)
+
+    splits = None if pretokenizer is None else Lazy(lambda: split_by(pretokenizer))
+    return Columns.linked(
+        backend.vocabulary,
+        Sources(placed.texts, typed, words, splits),
+        Origins.fresh(len(tokens.row_offsets) - 1, tokens.sequences),
+        tokens,
+        special,
+        spans,
+        n_threads,
+    )
+
+
+def _lay_out(texts: Texts, text_ids: Ragged, template: Template) -> tuple[Tokens, Placed]:
+    sequences = int(np.count_nonzero(template.slots < 0))
+    rows = len(texts) // sequences
+    size = len(text_ids.values) + rows * (len(template.slots) - sequences)
+    row_offsets, starts = np.empty(rows + 1, np.int64), np.empty(len(texts), np.int64)
+    ids, types, sequence_ids = np.empty(size, np.int32), *np.empty((2, size), np.int8)
+    fill_template(
+        *template,
+        sequences,
+        text_ids.offsets,
+        text_ids.values,
+        row_offsets,
+        ids,
+        types,
+        sequence_ids,
+        starts,
+    )
+    tokens = Tokens(row_offsets, ids, types, np.ones(size, np.int8), sequence_ids, sequences)
+    return tokens, Placed(texts, ids, starts, text_ids.lengths)
+
+
+def _tokenizer_words(
+    spelling: Spelling, pretokens: Pretokens, placed: Placed, sequence_ids: Array, chars: Array
+) -> TextWords:
+    ranks, spans = (np.empty((len(pretokens.surfaces), 2), np.int32) for _ in range(2))
+    group_tokens(
+        spelling.pieces,
+        spelling.fuses_unknown,
+        pretokens.text_offsets,
+        pretokens.surfaces.offsets,
+        pretokens.surfaces.values,
+        pretokens.is_added,
+        placed.starts,
+        placed.counts,
+        placed.ids,
+        sequence_ids,
+        chars,
+        ranks,
+        spans,
+    )
+    offsets = pretokens.text_offsets
+    return TextWords(
+        Ragged(offsets, spans), Ragged(offsets, ranks), np.ones(len(placed.texts), bool)
+    )

@@ -1,0 +1,158 @@
+"""A batch for ids that came from elsewhere."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tokmap._errors import AlignmentError, InputError
+from tokmap._kernels.char_spans import trim_spans
+from tokmap.backends.protocol import Backend, UnencodableText
+from tokmap.batch.columns import Columns
+from tokmap.batch.lazy import Lazy
+from tokmap.batch.parts import Spans, Tokens, uncut_edges
+from tokmap.batch.selection import PADDING, copy_runs
+from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.texts import Texts, pack_texts
+from tokmap.text.vocabulary import SPECIAL
+from tokmap.tokenizer.aligner import ALIGNED, Alignment, Placed, align_texts, to_char_spans
+from tokmap.tokenizer.assembly import whole_rows
+from tokmap.tokenizer.ids import checked_ids, pack_ids
+
+# A row's byte spans, its special mask, and the byte at which it stops early or -1.
+Mended = tuple[Array, Array, int]
+
+
+def align_ids(backend: Backend, ids: Any, texts: Any, attention_mask: Any, trim: bool) -> Columns:
+    given = checked_ids(ids, backend.vocabulary)
+    is_real = None if attention_mask is None else _check_mask(attention_mask, given)
+    if is_real is None or is_real.all():
+        return _align_unpadded(backend, given, texts, trim, lambda row, token: token)
+
+    def position_of(row: int, token: int) -> int:
+        return int(np.flatnonzero(Ragged(given.offsets, is_real)[row])[token])
+
+    real = Ragged(offsets_of(is_real)[given.offsets], given.values[is_real])
+    columns = _align_unpadded(backend, real, texts, trim, position_of)
+    runs = np.flatnonzero(np.diff(is_real, prepend=~is_real[0], append=~is_real[-1]))
+    is_real_run = is_real[runs[:-1]]
+    starts = np.where(is_real_run, offsets_of(np.diff(runs) * is_real_run)[:-1], PADDING)
+    columns = copy_runs(
+        columns, given.offsets, starts, runs, columns.origins, lambda old: old.edges
+    )
+    # The padding keeps the ids that it came with.
+    columns.tokens.ids[:] = given.values
+    return columns
+
+
+def _align_unpadded(
+    backend: Backend, ids: Ragged, texts: Any, trim: bool, position_of: Callable[[int, int], int]
+) -> Columns:
+    edges = uncut_edges(len(ids), 1)
+    if texts is None:
+        packed, byte_spans = _decode(backend, ids, skip_special_tokens=False, trim=trim)
+        placed = Placed(packed, ids.values, ids.offsets[:-1], ids.lengths)
+        special = backend.vocabulary.flags[ids.values] & SPECIAL != 0
+    else:
+        placed = Placed(pack_texts(texts), ids.values, ids.offsets[:-1], ids.lengths)
+        if len(placed.texts) != len(ids):
+            raise InputError(f"ids has {len(ids)} rows, but there are {len(placed.texts)} texts")
+        byte_spans, special, _, stops = _align_strictly(backend, placed, trim, position_of)
+        early = np.flatnonzero(stops >= 0)
+        edges[early, 0, 2] = _characters_at(placed.texts.take(early), stops[early])
+
+    size = len(ids.values)
+    sequence_ids = -(byte_spans[:, 0] < 0).view(np.int8)
+    types, mask = np.zeros(size, np.int8), np.ones(size, np.int8)
+    tokens = Tokens(ids.offsets, ids.values, types, mask, sequence_ids, 1)
+    located = Lazy(
+        lambda: (Spans(to_char_spans(placed, byte_spans, None), byte_spans, edges), special)
+    )
+    return whole_rows(backend, tokens, placed, located, lambda trim: located(), False, None)
+
+
+def _decode(
+    backend: Backend, ids: Ragged, skip_special_tokens: bool, trim: bool
+) -> tuple[Texts, Array]:
+    texts, spans = backend.decode_table.decode_with_spans(ids, skip_special_tokens, None)
+    if trim:
+        trim_spans(texts.utf8.offsets, texts.utf8.values, ids.offsets, spans)
+    return texts, spans
+
+
+def _characters_at(texts: Texts, places: Array) -> Array:
+    spans, each = np.stack([places, places + 1], axis=1), np.arange(len(texts), dtype=np.int64)
+    return to_char_spans(Placed(texts, places, each, np.ones_like(each)), spans, None)[:, 0]
+
+
+def _align_strictly(
+    backend: Backend, placed: Placed, trim: bool, position_of: Callable[[int, int], int]
+) -> Alignment:
+    slots = backend.template(False, True).slots
+    found = align_texts(
+        backend.spelling, placed, trim=trim, strict=True, opening_id=slots[0], n_threads=None
+    )
+    for row in np.flatnonzero(found.outcomes != ALIGNED).tolist():
+        kept = slice(placed.starts[row], placed.starts[row] + placed.counts[row])
+        ids, text = placed.ids[kept], placed.texts.slice(row, row + 1)
+        mended = _as_decoded(backend, ids, text, trim) or _as_encoded(backend, ids, text, trim)
+        if mended is None:
+            token = int(found.outcomes[row])
+            reached = found.byte_spans[kept][:token, 1].max(initial=0)
+            rest = text.utf8.values[reached : reached + 40].tobytes().decode(errors="replace")
+            raise AlignmentError(
+                f"token {position_of(row, token)} of row {row}, "
+                f"{backend.vocabulary.tokens[ids[token]]!r}, does not spell the text, "
+                + (f"which goes on with {rest!r}" if rest else "which has ended")
+            )
+        found.byte_spans[kept], found.special[kept], found.stops[row] = mended
+    return found
+
+
+def _as_decoded(backend: Backend, ids: Array, text: Texts, trim: bool) -> Mended | None:
+    """Generated ids may spell what no encoder would: half a character, or unnormalized text."""
+    for skip_special_tokens in (False, True):
+        decoded, spans = _decode(
+            backend, Ragged(offsets_of([len(ids)]), ids), skip_special_tokens, trim
+        )
+        if decoded[0] == text[0]:
+            return spans, backend.vocabulary.flags[ids] & SPECIAL != 0, -1
+    return None
+
+
+def _as_encoded(backend: Backend, ids: Array, text: Texts, trim: bool) -> Mended | None:
+    """The engine's own ids always fit, whatever its pipeline does that no cluster shows."""
+    try:
+        own = backend.encode(text, False, None).values
+    except UnencodableText:
+        return None
+    slots = backend.template(False, True).slots
+    before, after = slots[: slots.argmin()], slots[slots.argmin() + 1 :]
+    start = len(before) * np.array_equal(ids[: len(before)], before)
+    stop = len(ids) - len(after) * np.array_equal(
+        ids[start:][len(ids) - start - len(after) :], after
+    )
+    count = stop - start
+    if not np.array_equal(ids[start:stop], own[:count]):
+        return None
+    placed = Placed(text, own, np.zeros(1, np.int64), np.array([len(own)], np.int64))
+    found = align_texts(backend.spelling, placed, trim=trim, n_threads=None)
+    spans, special = np.full((len(ids), 2), -1, np.int32), np.ones(len(ids), bool)
+    spans[start:stop], special[start:stop] = found.byte_spans[:count], found.special[:count]
+    return spans, special, found.byte_spans[count, 0] if count < len(own) else -1
+
+
+def _check_mask(attention_mask: Any, ids: Ragged) -> Array:
+    mask = pack_ids(attention_mask, "attention_mask")
+    if len(mask) != len(ids):
+        raise InputError(f"attention_mask has {len(mask)} rows, but ids has {len(ids)}")
+    if (mask.lengths != ids.lengths).any():
+        row = np.argmax(mask.lengths != ids.lengths)
+        raise InputError(
+            f"row {row} has {ids.lengths[row]} ids, but {mask.lengths[row]} in attention_mask"
+        )
+    is_real = mask.values != 0
+    if (mask.values != is_real).any():
+        row = np.searchsorted(mask.offsets, np.argmax(mask.values != is_real), side="right") - 1
+        raise InputError(f"row {row} of attention_mask has a value that is neither 0 nor 1")
+    return np.asarray(is_real)

@@ -1,0 +1,192 @@
+"""One interface to every engine."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tokmap._arguments import check_choice, check_integer
+from tokmap._errors import InputError, InputTypeError
+from tokmap._threads import thread_count
+from tokmap.backends.protocol import Backend, UnencodableText
+from tokmap.batch import cutting, word_rules
+from tokmap.batch import padding as padding_rows
+from tokmap.batch.batch import Batch
+from tokmap.batch.encoding import Encoding
+from tokmap.text.ragged import Ragged, offsets_of
+from tokmap.text.texts import list_rows, pack_texts
+from tokmap.text.vocabulary import SPECIAL, UNUSED
+from tokmap.text.words import is_rule, join_words
+from tokmap.tokenizer.assembly import assemble
+from tokmap.tokenizer.given_ids import align_ids
+
+
+class Tokenizer:
+    """Text to `Batch`, with the same spans and words on any engine. Made by `tokmap.load`.
+
+    It never changes, may be shared by threads, and pickles.
+    """
+
+    def __init__(self, _backend: Backend) -> None:
+        self._backend, self._vocabulary = _backend, _backend.vocabulary
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._backend,)
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer: {self._backend.name}, {self.vocab_size} ids>"
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the highest id, added tokens included."""
+        return len(self._vocabulary)
+
+    @property
+    def pad_id(self) -> int | None:
+        """The padding token's id. Without one, rows are padded with the end token, else with 0."""
+        return self._vocabulary.roles.pad
+
+    @property
+    def bos_id(self) -> int | None:
+        """The start token's id."""
+        return self._vocabulary.roles.bos
+
+    @property
+    def eos_id(self) -> int | None:
+        """The end token's id."""
+        return self._vocabulary.roles.eos
+
+    @property
+    def unk_id(self) -> int | None:
+        """The unknown token's id."""
+        return self._vocabulary.roles.unk
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        """Each special token's text and id."""
+        ids = np.flatnonzero(self._vocabulary.flags & SPECIAL)
+        return dict(zip(self._vocabulary.tokens_of(ids), ids.tolist(), strict=True))
+
+    def token_to_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary writes it (`Ġthe`), or None."""
+        if not isinstance(token, str):
+            raise InputTypeError(f"token must be a string, not {token!r}")
+        return self._vocabulary.token_ids.get(token)
+
+    def id_to_token(self, id: int) -> str | None:
+        """A token as the vocabulary writes it, or None for a gap between its ids."""
+        index = check_integer("id", id, minimum=-(2**63), maximum=2**63 - 1)
+        self._vocabulary.check_ids(Ragged(offsets_of([1]), np.array([index])))
+        return None if self._vocabulary.flags[index] & UNUSED else self._vocabulary.tokens[index]
+
+    def encode_batch(
+        self,
+        texts: Any,
+        pairs: Any = None,
+        *,
+        words: Any = None,
+        pair_words: Any = None,
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        trim_spans: bool = True,
+        max_length: int | None = None,
+        truncation: str = "longest_first",
+        truncation_side: str = "right",
+        padding: bool | int = False,
+        padding_side: str | None = None,
+        n_threads: int | None = None,
+    ) -> Batch:
+        """Encode texts, or pairs of texts. The ids are the engine's own.
+
+        Args:
+            texts, pairs: One string per row, in a list, generator, array or column.
+            words, pair_words: "unicode" (the default), "whitespace", "tokenizer", a compiled
+                pattern, or per row a list of strings or an `(n, 2)` array of character spans.
+            add_special_tokens: Add the template's tokens, such as `[CLS]`.
+            split_special_tokens: Encode the text of a special token as ordinary text.
+            trim_spans: Leave whitespace at either end of a token out of its span.
+            max_length, truncation, truncation_side: Cut the rows as `Batch.truncate` does.
+            padding, padding_side: True pads to the longest row, an integer to that width.
+            n_threads: Threads for tokmap's kernels, also when columns are computed later.
+        """
+        if n_threads is not None:
+            thread_count(n_threads)
+        cutting.check_truncation(truncation, truncation_side)
+        if padding_side is not None:
+            check_choice("padding_side", padding_side, padding_rows.SIDES)
+
+        names = ("texts",) if pairs is None else ("texts", "pairs")
+        packed = pack_texts(texts if pairs is None else _interleave(texts, pairs), *names)
+        template = self._backend.template(pairs is not None, bool(add_special_tokens))
+        try:
+            ids = self._backend.encode(packed, bool(split_special_tokens), n_threads)
+        except UnencodableText as refusal:
+            row, sequence = divmod(refusal.index, len(names))
+            raise InputError(f"row {row} of {names[sequence]}: {refusal.cause}") from None
+        columns = assemble(
+            self._backend,
+            packed,
+            ids,
+            template,
+            trim_spans=bool(trim_spans),
+            split_special_tokens=bool(split_special_tokens),
+            n_threads=n_threads,
+        )
+        columns = word_rules.with_words(columns, words, pair_words)
+        if max_length is not None:
+            columns = cutting.truncate(columns, max_length, truncation, truncation_side, False)
+        if not isinstance(padding, bool | np.bool_):
+            width = check_integer("padding, unless True or False,", padding)
+            columns = padding_rows.pad(columns, width, padding_side, None)
+        elif padding:
+            columns = padding_rows.pad(columns, None, padding_side, None)
+        return Batch(columns)
+
+    def encode(self, text: str, pair: str | None = None, **options: Any) -> Encoding:
+        """Encode one text, or one pair, with the options of `encode_batch`.
+
+        Listed `words` and `pair_words` are this row's. An empty `pair` is still a pair.
+        """
+        for name, given in (("text", text), ("pair", pair)):
+            if isinstance(given, list | tuple):
+                raise InputTypeError(f"{name} must be one string: for several, use encode_batch")
+        for name in ("words", "pair_words"):
+            if options.get(name) is not None and not is_rule(options[name]):
+                options[name] = [options[name]]
+        return self.encode_batch([text], None if pair is None else [pair], **options)[0]
+
+    def encode_words(self, word_lists: Any, pair_word_lists: Any = None, **options: Any) -> Batch:
+        """Encode each row's words joined by single spaces, and keep them as its words."""
+        if options.get("words") is not None or options.get("pair_words") is not None:
+            raise InputTypeError("encode_words takes its words from the lists, not from words=")
+        texts, options["words"] = join_words(word_lists, "word_lists")
+        pairs = None
+        if pair_word_lists is not None:
+            pairs, options["pair_words"] = join_words(pair_word_lists, "pair_word_lists")
+        return self.encode_batch(texts, pairs, **options)
+
+    def align(
+        self,
+        ids: Any,
+        texts: Any = None,
+        *,
+        attention_mask: Any = None,
+        words: Any = None,
+        trim_spans: bool = True,
+    ) -> Batch:
+        """A batch with exactly these ids and positions, such as those that a model generated.
+
+        `ids` and `attention_mask` are `(B, T)` matrices or ragged lists, and only the mask says
+        what is padding. Without `texts`, each row's text is its ids decoded. With them, the ids
+        may stop early, and special tokens that the text lacks count as inserted; ids that do not
+        spell the text raise `AlignmentError`.
+        """
+        columns = align_ids(self._backend, ids, texts, attention_mask, bool(trim_spans))
+        return Batch(word_rules.with_words(columns, words, None))
+
+
+def _interleave(texts: Any, pairs: Any) -> list[Any]:
+    firsts, seconds = list_rows(texts, "texts"), list_rows(pairs, "pairs")
+    if len(firsts) != len(seconds):
+        raise InputError(f"there are {len(firsts)} texts, but {len(seconds)} pairs")
+    return list(chain.from_iterable(zip(firsts, seconds, strict=True)))
