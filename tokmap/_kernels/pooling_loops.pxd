@@ -141,11 +141,22 @@ cdef inline void deinterleave(
 ) noexcept nogil:
     """lanes[k][i] = slots[i][k]"""
     cdef Py_ssize_t i, k
+    cdef const real* a
+    cdef const real* b
+    cdef const real* c
+    cdef const real* d
+    cdef real* lane
     if real is float:
         if avx2 and count >= LANES:
             avx2_deinterleave(slots, lanes, count, ahead)
             return
-    for i in range(count):
+    for i in range(0, count - 3, 4):  # four loads, then four stores that compilers make one
+        a, b = <const real*>slots[i], <const real*>slots[i + 1]
+        c, d = <const real*>slots[i + 2], <const real*>slots[i + 3]
+        for k in range(LANES):
+            lane = lanes[k] + i
+            lane[0], lane[1], lane[2], lane[3] = a[k], b[k], c[k], d[k]
+    for i in range(count - count % 4, count):
         for k in range(LANES):
             lanes[k][i] = (<const real*>slots[i])[k]
 
