@@ -51,6 +51,11 @@ class Batch(TokenColumns):
         rows = "pairs" if self._columns.tokens.sequences == 2 else "rows"
         return f"<Batch of {len(self)} {rows}, {len(self._columns.tokens.ids)} tokens>"
 
+    def _repr_html_(self) -> str:
+        from tokmap.display.tokens import batch_html
+
+        return batch_html(self)
+
     # The kernels trust the offsets, and torch.from_numpy writes through any read-only flag, so
     # callers get copies of them.
     @property

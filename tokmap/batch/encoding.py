@@ -30,6 +30,21 @@ class Encoding(TokenColumns):
     def __len__(self) -> int:
         return int(self._kept.stop - self._kept.start)
 
+    def __str__(self) -> str:
+        from tokmap.display.table import encoding_table
+
+        return encoding_table(self)
+
+    def __repr__(self) -> str:
+        from tokmap.display.table import encoding_table
+
+        return encoding_table(self, abridge=True)
+
+    def _repr_html_(self) -> str:
+        from tokmap.display.tokens import encoding_html
+
+        return encoding_html(self)
+
     @property
     def _offsets(self) -> Array:  # type: ignore[override]
         return np.array([0, len(self)], np.int64)

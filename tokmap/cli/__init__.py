@@ -1,5 +1,6 @@
 """The `tokmap` command. Each subcommand is a function in a module of its own."""
 
+import io
 import os
 import sys
 from typing import Any
@@ -8,6 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from tokmap._errors import TokmapError
+from tokmap.cli.show import show
 from tokmap.display.characters import visible
 
 
@@ -48,5 +50,12 @@ def start() -> None:
     """Tokens to words and characters for any tokenizer, and attention pooled to words."""
 
 
+app.command()(show)
+
+
 def main() -> None:
+    # A redirected stream on Windows has no Ġ, and the Hub's client logs each of its retries.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     app(prog_name="tokmap")

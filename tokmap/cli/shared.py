@@ -7,6 +7,12 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+Text = Annotated[str, typer.Argument(help="The text. Put -- before one that starts with a dash.")]
+Pair = Annotated[str | None, typer.Option(help="A second text, encoded as a pair with the first.")]
+Words = Annotated[
+    str | None,
+    typer.Option(help="What a word is: unicode (the default), whitespace or tokenizer."),
+]
 TokenizerName = Annotated[
     str,
     typer.Option(

@@ -30,3 +30,7 @@ def direction(text: str) -> str:
     """HTML's `dir` for a text, by most of its letters: the first may be a name or `[CLS]`."""
     kinds = [unicodedata.bidirectional(char) for char in text[:2000]]
     return "rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "ltr"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,40 @@
+"""`tokmap show`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+import tokmap
+from tokmap.cli.shared import Pair, Text, TokenizerName, Words
+
+JSON_COLUMNS = (
+    "ids",
+    "type_ids",
+    "special_mask",
+    "sequence_ids",
+    "char_spans",
+    "byte_spans",
+    "word_ids",
+    "row_word_ids",
+    "word_spans",
+)
+
+
+def show(
+    text: Text,
+    tokenizer: TokenizerName,
+    pair: Pair = None,
+    words: Words = None,
+    special_tokens: Annotated[bool, typer.Option(help="Add the model's special tokens.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Print a text's tokens, with their spans and words."""
+    encoding = tokmap.load(tokenizer).encode(
+        text, pair, words=words, add_special_tokens=special_tokens
+    )
+    if as_json:
+        columns = {name: getattr(encoding, name).tolist() for name in JSON_COLUMNS}
+        print(json.dumps({"tokens": encoding.tokens, "words": encoding.words, **columns}))
+    else:
+        print(encoding)

@@ -1,0 +1,72 @@
+"""HTML that draws itself in Jupyter and saves as a page."""
+
+import html
+import os
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from tokmap._errors import FileError
+from tokmap.display.characters import visible
+
+
+def asset(name: str) -> str:
+    return (resources.files(__package__) / "assets" / name).read_text("utf-8")
+
+
+def escaped(text: str) -> str:
+    """Users' text as the content of an element or a quoted attribute."""
+    return html.escape(visible(text))
+
+
+def flowing(text: str) -> str:
+    """`escaped`, for running text, where a line feed is shown and also ends the line."""
+    return "\\n<br>".join(map(escaped, text.split("\n")))
+
+
+def note(text: str) -> str:
+    return f'<span class="note">{text}</span>'
+
+
+def paragraph(content: str, direction: str) -> str:
+    return f'<p dir="{direction}">{content}</p>'
+
+
+def styled(content: str) -> str:
+    # MathJax would otherwise read "$5 or $6" as a formula.
+    classes = "tokmap tex2jax_ignore mathjax_ignore"
+    return f'<style>{asset("text.css")}</style><div class="{classes}">{content}</div>'
+
+
+class Picture:
+    """Draws itself in Jupyter, and `save(path)` writes it as a page that needs no other file."""
+
+    def __init__(self, title: str, body: str, frame_height: int | None = None) -> None:
+        self._title = title
+        self._body = body
+        self._frame_height = frame_height
+
+    def __repr__(self) -> str:
+        return f"<{visible(self._title)}: view it in Jupyter, or save(path) it as HTML>"
+
+    def _repr_html_(self) -> str:
+        if self._frame_height is None:
+            return self._body
+        # A frame keeps the page's script, ids and styles apart from the notebook's.
+        return (
+            f'<div style="height:{self._frame_height}px;resize:vertical;overflow:hidden">'
+            f'<iframe sandbox="allow-scripts" title="{escaped(self._title)}" '
+            f'style="width:100%;height:100%;border:0" srcdoc="{html.escape(self._document())}">'
+            "</iframe></div>"
+        )
+
+    def _document(self) -> str:
+        template = Template(asset("document.html"))
+        return template.substitute(title=escaped(self._title), body=self._body)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file, which opens in any browser without a network."""
+        try:
+            Path(path).write_text(self._document(), "utf-8")
+        except OSError as error:
+            raise FileError(f"cannot write {os.fspath(path)}: {error.strerror}") from error
