@@ -4,6 +4,8 @@ from tokmap import decoders
 from tokmap._errors import AlignmentError, TokmapError
 from tokmap.batch.batch import Batch
 from tokmap.batch.encoding import Encoding
+from tokmap.pooling.groups import Groups
+from tokmap.pooling.pool import pool, pool_attention, unpool
 from tokmap.tokenizer.loading import load
 from tokmap.tokenizer.tokenizer import Tokenizer
 
@@ -11,8 +13,12 @@ __all__ = [
     "AlignmentError",
     "Batch",
     "Encoding",
+    "Groups",
     "Tokenizer",
     "TokmapError",
     "decoders",
     "load",
+    "pool",
+    "pool_attention",
+    "unpool",
 ]

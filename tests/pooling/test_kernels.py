@@ -171,13 +171,13 @@ def test_both_paths_give_the_same_bits(monkeypatch):
         ([0, 2], [0, 9, 1], [0], [1]),
         ([0, 1], [0, 2], [0], [1]),
         ([0, 1], [0, 1], [-1], [1]),
-        ([0, 1], [0, 1], [2**63 - 1], [1]),
+        ([0, 1], [0, 1], [4], [1]),
         ([0, 1], [0, 1], [0], []),
     ],
 )
 def test_a_broken_plan_is_refused(arrays):
     with pytest.raises(ValueError, match=r"offsets|position"):
-        CheckedPlan(*arrays)
+        CheckedPlan(*arrays, 4)
 
 
 @pytest.mark.parametrize(

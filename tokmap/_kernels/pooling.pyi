@@ -14,6 +14,7 @@ class CheckedPlan:
         offsets: NDArray[Any],
         positions: NDArray[Any],
         weights: NDArray[Any],
+        length: int,
     ) -> None: ...
 
 class Job:

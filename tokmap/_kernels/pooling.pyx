@@ -45,7 +45,7 @@ cdef class CheckedPlan:
     cdef double[::1] totals
     cdef Py_ssize_t texts, most_groups, most_entries, reach
 
-    def __cinit__(self, text_offsets, offsets, positions, weights):
+    def __cinit__(self, text_offsets, offsets, positions, weights, int64_t length):
         cdef Py_ssize_t i, entry
         self.text_offsets = np.array(text_offsets, np.int64)
         self.offsets = np.array(offsets, np.int64)
@@ -69,7 +69,7 @@ cdef class CheckedPlan:
         self.totals = np.zeros(self.offsets.shape[0] - 1)
         for i in range(self.totals.shape[0]):
             for entry in range(self.offsets[i], self.offsets[i + 1]):
-                if not 0 <= self.positions[entry] < (<int64_t>1) << 48:
+                if not 0 <= self.positions[entry] < length:
                     raise ValueError("a token's position is out of range")
                 self.reach = max(self.reach, self.positions[entry] + 1)
                 self.totals[i] += self.weights[entry]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,9 @@ from tokmap.batch.encoding import Encoding
 from tokmap.batch.token_columns import TokenColumns, read_only
 from tokmap.text.ragged import Array
 from tokmap.text.texts import list_rows
+
+if TYPE_CHECKING:
+    from tokmap.pooling.groups import Groups
 
 
 class Batch(TokenColumns):
@@ -198,6 +201,19 @@ class Batch(TokenColumns):
     def with_words(self, words: Any, pair_words: Any = None) -> "Batch":
         """The same tokens with other words, given as to `Tokenizer.encode_batch`."""
         return Batch(word_rules.with_words(self._columns, words, pair_words))
+
+    def groups(
+        self,
+        by: Any = "word",
+        *,
+        rest: str = "drop",
+        shared: str = "split",
+        sequence: int | None = None,
+    ) -> "Groups":
+        """The groups of tokens that `pool` and `pool_attention` reduce; see `Groups`."""
+        from tokmap.pooling.groups import Groups
+
+        return Groups(self, by, rest=rest, shared=shared, sequence=sequence)
 
     def matrix(self, column: str) -> Array:
         """A per-token column, by name, as a read-only `(B, T)` or `(B, T, 2)` view."""

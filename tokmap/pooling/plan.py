@@ -16,11 +16,6 @@ def owners(offsets: Array) -> Array:
     return np.repeat(np.arange(len(offsets) - 1), offsets[1:] - offsets[:-1])
 
 
-def read_only(array: Array) -> Array:
-    array.flags.writeable = False
-    return array
-
-
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Two levels of CSR: rows hold groups, and groups hold entries (a position and a weight).
@@ -103,8 +98,9 @@ class Plan:
 
     @cached_property
     def checked(self) -> CheckedPlan:
+        arrays = self.row_offsets, self.offsets, self.positions, self.weights
         try:
-            return CheckedPlan(self.row_offsets, self.offsets, self.positions, self.weights)
+            return CheckedPlan(*arrays, self.length_range[1])
         except ValueError as error:
             raise InputError(f"these groups have been altered: {error}") from None
 

@@ -1,0 +1,209 @@
+"""Pooling beside the forms that people write in torch, on GPT-2's tokens and whitespace words."""
+
+import functools
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tokmap
+from tests.support import corpus, reference
+
+torch = pytest.importorskip("torch")
+
+SHAPES = [(32, 144, 128, 128), (8, 36, 512, 512)]
+on_both_shapes = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: f"T={shape[-1]}")
+
+
+@functools.cache
+def full_rows(rows, length):
+    """Rows of real text, each cut to exactly `length` tokens."""
+    lines = corpus("en")
+    texts = [" ".join(lines[100 + 60 * row : 160 + 60 * row]) for row in range(rows)]
+    return reference("gpt2").encode_batch(texts, words="whitespace", max_length=length)
+
+
+def random_tensor(shape, dtype=torch.float32, device="cpu"):
+    """Memory from torch's allocator, like a model's output."""
+    one = torch.rand(shape[1:], device=device).softmax(-1).to(dtype)
+    return one.expand(shape).clone()
+
+
+class TorchForms:
+    """The peers. Their indices and matrices are built beforehand, as a `Groups` is."""
+
+    def __init__(self, batch, device="cpu"):
+        self.width = int(np.diff(batch.row_word_offsets).max())
+        words = torch.tensor(batch.matrix("row_word_ids"), dtype=torch.int64, device=device)
+        # The rare token in no word goes to a spare slot.
+        self.slots = self.width + int((words < 0).any())
+        self.index = words.where(words >= 0, self.width)
+        self.one_hot = torch.nn.functional.one_hot(self.index, self.slots).float()
+        self.sizes = self.one_hot.sum(1).clamp(min=1)
+        self.means = (self.one_hot / self.sizes[:, None]).transpose(1, 2).contiguous()
+
+    def for_attention(self, attention):
+        rows, heads, length, _ = attention.shape
+        slots, width = self.slots, self.width
+
+        def index_add():
+            result = attention.new_zeros(rows, heads, slots, slots)
+            for row, index in enumerate(self.index):
+                by_query = attention.new_zeros(heads, slots, length)
+                result[row].index_add_(2, index, by_query.index_add_(1, index, attention[row]))
+            return result.div_(self.sizes[:, None, :, None])[..., :width, :width]
+
+        def scatter_add():
+            by_key = attention.new_zeros(rows, heads, length, slots)
+            by_key.scatter_add_(3, self.index[:, None, None].expand_as(attention), attention)
+            result = attention.new_zeros(rows, heads, slots, slots)
+            result.scatter_add_(2, self.index[:, None, :, None].expand_as(by_key), by_key)
+            return result.div_(self.sizes[:, None, :, None])[..., :width, :width]
+
+        def matmul():
+            return (self.means[:, None] @ attention @ self.one_hot[:, None])[..., :width, :width]
+
+        return {"index_add_": index_add, "scatter_add_": scatter_add, "matmul": matmul}
+
+    def for_hidden_states(self, values):
+        rows, _, size = values.shape
+        flat = (self.index + self.slots * torch.arange(rows)[:, None]).view(-1)
+
+        def index_add():
+            result = values.new_zeros(rows * self.slots, size)
+            result.index_add_(0, flat, values.view(-1, size))
+            return result.view(rows, -1, size).div_(self.sizes[..., None])[:, : self.width]
+
+        def scatter_add():
+            result = values.new_zeros(rows, self.slots, size)
+            result.scatter_add_(1, self.index[..., None].expand_as(values), values)
+            return result.div_(self.sizes[..., None])[:, : self.width]
+
+        def matmul():
+            return torch.bmm(self.means, values)[:, : self.width]
+
+        return {"index_add_": index_add, "scatter_add_": scatter_add, "matmul": matmul}
+
+
+def agreeing(ours, peers):
+    """The peers, once each has been seen to give our result."""
+    expected = ours()
+    for peer in peers.values():
+        assert (peer() - expected).abs_().max() < 1e-5
+    return peers
+
+
+def copies(tensor):
+    ready = tensor.clone()
+    return {
+        "torch copy": lambda: ready.copy_(tensor),
+        "NumPy copy": lambda: np.copyto(ready.numpy(), tensor.numpy()),
+    }
+
+
+def words_of(batch):
+    # The torch forms cannot split a token between words.
+    return batch.groups(shared="first")
+
+
+def repeated(function, times=2000):
+    def run():
+        for _ in range(times):
+            function()
+
+    return run
+
+
+@on_both_shapes
+def test_attention_against_torch(race, shape):
+    batch, attention = full_rows(shape[0], shape[-1]), random_tensor(shape)
+    ours = functools.partial(tokmap.pool_attention, attention, words_of(batch))
+    peers = agreeing(ours, TorchForms(batch).for_attention(attention))
+    race(ours, peers, beside=copies(attention), target=7, rounds=4)
+
+
+@on_both_shapes
+def test_attention_with_out_against_a_copy(race, shape):
+    groups, attention = words_of(full_rows(shape[0], shape[-1])), random_tensor(shape)
+    out = torch.zeros_like(tokmap.pool_attention(attention, groups))
+    ours = functools.partial(tokmap.pool_attention, attention, groups, out=out)
+    race(ours, copies(attention), target=round(1 / 1.1, 3), rounds=15)
+
+
+@on_both_shapes
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("target", ["fresh", "out"])
+def test_half_precision_against_float32(race, shape, dtype, target):
+    groups = words_of(full_rows(shape[0], shape[-1]))
+
+    def contender(dtype):
+        attention = random_tensor(shape, dtype)
+        out = None if target == "fresh" else tokmap.pool_attention(attention, groups).clone()
+        return functools.partial(tokmap.pool_attention, attention, groups, out=out)
+
+    peers = {"float32": contender(torch.float32)}
+    race(contender(getattr(torch, dtype)), peers, target=1, rounds=9)
+
+
+def test_portable_path_against_torch(race, monkeypatch):
+    monkeypatch.setenv("TOKMAP_SIMD", "off")
+    batch, attention = full_rows(32, 128), random_tensor(SHAPES[0])
+    ours = functools.partial(tokmap.pool_attention, attention, words_of(batch))
+    race(ours, TorchForms(batch).for_attention(attention), rounds=2)
+
+
+def test_hidden_states_against_torch(race):
+    batch, values = full_rows(64, 256), random_tensor((64, 256, 768))
+    ours = functools.partial(tokmap.pool, values, words_of(batch))
+    peers = agreeing(ours, TorchForms(batch).for_hidden_states(values))
+    race(ours, peers, beside=copies(values), target=3, rounds=9)
+
+
+@pytest.mark.parametrize("kind", ["attention", "hidden states"])
+def test_one_short_sentence_2000_times(race, kind):
+    text = "The keys to the cabinet, unsurprisingly, are on the table."
+    batch = reference("gpt2").encode_batch([text], words="whitespace")
+    length, forms = len(batch.ids), TorchForms(batch)
+    if kind == "attention":
+        values = random_tensor((1, 144, length, length))
+        pool, peers = tokmap.pool_attention, forms.for_attention(values)
+    else:
+        values = random_tensor((1, length, 768))
+        pool, peers = tokmap.pool, forms.for_hidden_states(values)
+    ours = functools.partial(pool, values, words_of(batch))
+    peers = {name: repeated(peer) for name, peer in agreeing(ours, peers).items()}
+    race(repeated(ours), peers, target=1, rounds=3)
+
+
+def test_ten_times_the_rows(race):
+    def contender(rows):
+        batch, attention = full_rows(rows, 128), random_tensor((rows, 36, 128, 128))
+        return lambda: tokmap.pool_attention(attention, batch.groups(rest="keep"))
+
+    race(contender(100), {"ten calls on a tenth": repeated(contender(10), 10)})
+
+
+def test_memory_beyond_the_result(benchmark, record):
+    groups, attention = words_of(full_rows(32, 128)), random_tensor(SHAPES[0])
+    layers = attention.view(32, 12, 12, 128, 128).unbind(1)
+    tracemalloc.start()
+    result = benchmark.pedantic(tokmap.pool_attention, (layers, groups))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    record(extra_share_of_input=(peak - result.nbytes) / attention.nbytes)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@on_both_shapes
+def test_attention_on_cuda(race, shape):
+    def finished(function):
+        def run():
+            repeated(function, 20)()
+            torch.cuda.synchronize()
+
+        return run
+
+    batch, attention = full_rows(shape[0], shape[-1]), random_tensor(shape, device="cuda")
+    ours = functools.partial(tokmap.pool_attention, attention, words_of(batch))
+    peers = agreeing(ours, TorchForms(batch, "cuda").for_attention(attention))
+    race(finished(ours), {name: finished(peer) for name, peer in peers.items()})
