@@ -4,6 +4,9 @@ from tokmap import decoders
 from tokmap._errors import AlignmentError, TokmapError
 from tokmap.batch.batch import Batch
 from tokmap.batch.encoding import Encoding
+from tokmap.display.page import attention_page
+from tokmap.display.plot import plot_attention
+from tokmap.display.shading import shade_words
 from tokmap.pooling.groups import Groups
 from tokmap.pooling.pool import pool, pool_attention, unpool
 from tokmap.tokenizer.loading import load
@@ -16,9 +19,12 @@ __all__ = [
     "Groups",
     "Tokenizer",
     "TokmapError",
+    "attention_page",
     "decoders",
     "load",
+    "plot_attention",
     "pool",
     "pool_attention",
+    "shade_words",
     "unpool",
 ]

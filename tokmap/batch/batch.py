@@ -17,6 +17,8 @@ from tokmap.text.ragged import Array
 from tokmap.text.texts import list_rows
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from tokmap.pooling.groups import Groups
 
 
@@ -235,6 +237,16 @@ class Batch(TokenColumns):
         Left-padded rows need `position_ids`: True for GPT-2's kind, False for RoBERTa's.
         """
         return matrices.model_inputs(self._columns, tensors, token_type_ids, position_ids)
+
+    def to_frame(self, level: str = "token", **values: Any) -> "DataFrame":
+        """A pandas table with a line per "token", padding aside, or per "word". Needs `[pandas]`.
+
+        Each keyword adds a column from an array or tensor: `(B, T)` or packed `(N,)` for tokens,
+        `(B, G)` or packed `(W,)` for words, or from a list of each row's values.
+        """
+        from tokmap.display.frames import to_frame
+
+        return to_frame(self, level, values)
 
     def token_to_word(self, rows: ArrayLike, tokens: ArrayLike) -> Array:
         """Each token's first word, as in `row_word_ids`. Like all queries, it broadcasts."""

@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from tokmap._errors import TokmapError
+from tokmap.cli.attention import attention
 from tokmap.cli.show import show
 from tokmap.display.characters import visible
 
@@ -51,6 +52,7 @@ def start() -> None:
 
 
 app.command()(show)
+app.command()(attention)
 
 
 def main() -> None:

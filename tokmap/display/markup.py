@@ -2,7 +2,6 @@
 
 import html
 import os
-from importlib import resources
 from pathlib import Path
 from string import Template
 
@@ -11,7 +10,7 @@ from tokmap.display.characters import visible
 
 
 def asset(name: str) -> str:
-    return (resources.files(__package__) / "assets" / name).read_text("utf-8")
+    return (Path(__file__).parent / "assets" / name).read_text("utf-8")
 
 
 def escaped(text: str) -> str:

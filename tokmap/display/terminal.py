@@ -1,0 +1,87 @@
+"""Attention between words as a heat map for the terminal."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from tokmap._errors import OutOfRangeError
+from tokmap.display.attention import RowAttention
+from tokmap.display.characters import counted, shortened
+from tokmap.text.ragged import Array
+
+# Backgrounds among the 256 colours that every terminal has, from pale to strong.
+BLUES = [231, 195, 153, 117, 75, 33, 26, 19]
+ORANGES = [231, 230, 223, 222, 215, 208, 166, 130]
+FIRST_DARK = 5
+MAX_LABEL = 16
+MIN_CELL, MAX_CELL = 4, 10
+SPECIAL = "  special"
+
+
+def heat_map(attention: RowAttention, layer: int | None, head: int | None, width: int) -> Text:
+    """Percentages on colour, for one layer and head or their mean, in blocks of `width` cells."""
+    layers, layer_name = choose("layer", layer, attention.weights.shape[0])
+    heads, head_name = choose("head", head, attention.weights.shape[1])
+    weights = attention.weights[layers, heads].mean((0, 1))
+    special = None if attention.special is None else attention.special[layers, heads].mean((0, 1))
+    queries, keys = (
+        [shortened(label, MAX_LABEL) for label in groups.labels(attention.row)]
+        for groups in (attention.groups, attention.key_groups)
+    )
+    lines = [Text(f"Attention of each row's word, in percent ({layer_name}, {head_name})")]
+    lines += blocks(weights, special, queries, keys, width)
+    if special is None:
+        lines.append(Text("\nThe text has no special tokens."))
+    else:
+        lines.append(Text(f"\n{np.nanmean(special):.1%} of it went to special tokens."))
+    return Text("\n").join(lines)
+
+
+def choose(noun: str, index: int | None, count: int) -> tuple[slice, str]:
+    if index is None:
+        return slice(None), f"mean of {counted(count, noun)}"
+    if not -count <= index < count:
+        raise OutOfRangeError(f"there is no {noun} {index}: they run from 0 to {count - 1}")
+    index %= count
+    return slice(index, index + 1), f"{noun} {index}"
+
+
+def blocks(
+    weights: Array, special: Array | None, queries: list[str], keys: list[str], width: int
+) -> Iterator[Text]:
+    digits = len(str(len(queries) - 1))
+    names = [f"{index:>{digits}} {label}" for index, label in enumerate(queries)]
+    margin = max(map(cell_len, names))
+    room = width - margin - (0 if special is None else len(SPECIAL))
+    cell = max(min(room // len(keys), 1 + max(map(cell_len, keys)), MAX_CELL), MIN_CELL)
+    per_block = max(room // cell, 1)
+    peak = np.nan_to_num(weights).max() or 1.0
+    for start in range(0, len(keys), per_block):
+        columns = range(start, min(start + per_block, len(keys)))
+        yield Text()
+        yield Text(" " * margin + "".join(f"{column:>{cell}}" for column in columns), "dim")
+        heading = "".join(column_heading(keys[column], cell) for column in columns)
+        yield Text(" " * margin + heading + ("" if special is None else SPECIAL))
+        for query, name in enumerate(names):
+            line = Text(set_cell_size(name, margin))
+            line.stylize("dim", 0, digits)
+            for column in columns:
+                line.append(*percent(weights[query, column], peak, BLUES, cell))
+            if special is not None:
+                line.append("  ").append(*percent(special[query], 1, ORANGES, len(SPECIAL) - 2))
+            yield line
+
+
+def column_heading(label: str, cell: int) -> str:
+    fitted = label if cell_len(label) < cell else set_cell_size(label, cell - 2).rstrip() + "…"
+    return " " * (cell - cell_len(fitted)) + fitted
+
+
+def percent(value: float, peak: float, ramp: list[int], cell: int) -> tuple[str, str]:
+    if np.isnan(value):
+        return "-".rjust(cell), "dim"
+    level = round(min(max(value / peak, 0), 1) * (len(ramp) - 1))
+    ink = 231 if level >= FIRST_DARK else 16
+    return f"{100 * value:{cell}.0f}", f"color({ink}) on color({ramp[level]})"
