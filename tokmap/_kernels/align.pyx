@@ -156,6 +156,10 @@ cdef class Walk:
         cdef int32_t id = self.ids[token]
         return self.table.literal_offsets[id + 1] - self.table.literal_offsets[id]
 
+    cdef bint covers_literal(self, int64_t token) noexcept nogil:
+        cdef int64_t start = self.spans[2 * token], end = self.spans[2 * token + 1]
+        return end - start == self.literal_size(token) and self.literal_at(token, start)
+
     cdef int64_t find_literal(self, int64_t token) noexcept nogil:
         # Added tokens are matched in the text itself, somewhere in the blank ahead.
         cdef int64_t position = self.to_text(self.at - 1, True) if self.at else 0
@@ -348,7 +352,7 @@ cdef class Walk:
             ):
                 pass
             elif is_unknown and self.take_unknown(token):
-                self.special[token] = False
+                self.special[token] &= not self.split_special and self.covers_literal(token)
             elif not flags & UNUSED and self.take_piece(token):
                 pass
             elif not self.strict:

@@ -57,6 +57,10 @@ class Backend(Protocol):
     def template(self, is_pair: bool, add_special_tokens: bool) -> Template:
         return Template.of([FIRST, SECOND] if is_pair else [FIRST])
 
+    def decodable(self, ids: Ragged) -> Ragged:
+        """The caller's unchecked ids as they are to be decoded."""
+        return ids
+
     @staticmethod
     def find_words(texts: Texts, holes: Ragged, n_threads: int | None) -> Ragged:
         """The words when the caller names none."""
@@ -69,3 +73,11 @@ class UnencodableText(Exception):
     def __init__(self, index: int, cause: str) -> None:
         super().__init__(index, cause)
         self.index, self.cause = index, cause
+
+    @staticmethod
+    def at_byte(utf8: Ragged, at: int, first_index: int, cause: str) -> "UnencodableText":
+        """A refusal whose cause ends with the character that holds byte `at` of these texts."""
+        row = int(np.searchsorted(utf8.offsets, at, side="right")) - 1
+        position = len(str(utf8.values[utf8.offsets[row] : at].data, "utf-8", "ignore"))
+        character = Texts(utf8)[row][position]
+        return UnencodableText(first_index + row, f"{cause} {character!r}, at character {position}")

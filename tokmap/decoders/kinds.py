@@ -9,7 +9,7 @@ from tokmap._arguments import check_choice, check_integer
 from tokmap._errors import InputError, InputTypeError
 from tokmap.decoders import steps
 from tokmap.decoders.base import Decoder
-from tokmap.decoders.patterns import compile_pattern, to_oniguruma
+from tokmap.decoders.patterns import compile_pattern, from_python
 from tokmap.decoders.steps import Step
 from tokmap.text.texts import text_error
 
@@ -184,7 +184,7 @@ class Replace(Decoder):
         if isinstance(pattern, re.Pattern):
             flags = "".join(name for name in "imsx" if pattern.flags & getattr(re, name.upper()))
             written = (f"(?{flags})" if flags else "") + check_text("pattern", pattern.pattern)
-            pattern, regex = to_oniguruma(written, {"^": r"\A", "$": r"\Z", r"\Z": r"\z"}), True
+            pattern, regex = from_python(written), True
         object.__setattr__(self, "pattern", check_text("pattern", pattern))
         object.__setattr__(self, "content", check_text("content", content))
         object.__setattr__(self, "regex", check_flag("regex", regex))

@@ -25,8 +25,16 @@ _FROM_ONIGURUMA = {
 }
 
 
-def to_oniguruma(pattern: str, anchors: dict[str, str]) -> str:
-    """Rewrite a pattern of Python or Rust, where `m` makes anchors see lines and `s` widens `.`."""
+def from_python(pattern: str) -> str:
+    return _to_oniguruma(pattern, {"^": r"\A", "$": r"\Z", r"\Z": r"\z"})
+
+
+def from_rust(pattern: str) -> str:
+    return _to_oniguruma(pattern, {"^": r"\A", "$": r"\z"})
+
+
+def _to_oniguruma(pattern: str, anchors: dict[str, str]) -> str:
+    """In the other syntaxes, the flag `m` makes anchors see lines and `s` widens `.`."""
     sees_lines = re.match(r"\(\?[a-z]*m", pattern)
 
     def rewrite(match: re.Match[str]) -> str:

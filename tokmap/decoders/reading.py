@@ -9,7 +9,7 @@ from tokmap._errors import InputError, InputTypeError, TokmapError
 from tokmap.decoders import kinds
 from tokmap.decoders.base import Decoder
 from tokmap.decoders.kinds import check_flag, check_text
-from tokmap.decoders.patterns import to_oniguruma
+from tokmap.decoders.patterns import from_rust
 
 Fields = Mapping[str, Any]
 UNLIMITED = 2**31 - 1
@@ -85,7 +85,7 @@ def _replace(fields: Fields) -> Decoder:
         case {"String": literal}:
             return kinds.Replace(literal, fields["content"])
         case {"Regex": {"pattern": written, "syntax": "fancy_regex"}}:
-            pattern = to_oniguruma(check_text("pattern", written), {"^": r"\A", "$": r"\z"})
+            pattern = from_rust(check_text("pattern", written))
         case {"Regex": {"pattern": pattern}} | {"Regex": pattern}:
             pass
         case _:

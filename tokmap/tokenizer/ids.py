@@ -13,6 +13,8 @@ from tokmap.text.vocabulary import Vocabulary
 
 def pack_ids(rows: Any, name: str = "ids") -> Ragged:
     """Integer rows as a private copy, of a type wide enough for any bad value in them."""
+    if isinstance(rows, Ragged):  # tokmap's own
+        return rows
     rows = _on_host(rows)
     if isinstance(rows, np.ndarray) and rows.ndim == 2 and rows.dtype.kind in "iub":
         offsets = np.arange(len(rows) + 1, dtype=np.int64) * rows.shape[1]

@@ -2,10 +2,13 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from tokmap.backends import hf_sources
+from tokmap._errors import InputError
+from tokmap.backends import chess, hf_sources, rwkv, tiktoken
 from tokmap.backends.hf import HuggingFace
+from tokmap.tokenizer.chess import ChessTokenizer
 from tokmap.tokenizer.tokenizer import Tokenizer
 
 
@@ -19,15 +22,39 @@ def load(
     """Load a tokenizer.
 
     Args:
-        source: A Hub name, a `tokenizer.json` or its folder, or a live `tokenizers` or
-            `transformers` object, which is copied as it is now and never changed.
+        source: A Hub name, a `tokenizer.json` or its folder, or a live `tokenizers`,
+            `transformers` or `tiktoken` object, which is read as it is now and never changed.
+            Also "tiktoken:ENCODING", "tiktoken:MODEL", "rwkv:PATH", "chess:uci", "chess:san"
+            and "chess:bpe:PATH". "chess:uci" adds `encode_game` and `encode_games`.
         revision: A branch, tag or commit on the Hub.
         pad_token, eos_token: Tokens of the vocabulary to give these roles.
     """
     roles = {"pad": pad_token, "eos": eos_token}
     chosen = {role: token for role, token in roles.items() if token is not None}
+    if isinstance(source, str) and source.lower().startswith(("tiktoken:", "rwkv:", "chess:")):
+        return _load_other_engine(source, revision, chosen)
+    if tiktoken.is_encoding(source):
+        return Tokenizer(tiktoken.Tiktoken(source, chosen))
     if isinstance(source, str | os.PathLike):
         definition, settings = hf_sources.from_name(source, revision)
     else:
         definition, settings = hf_sources.from_live(source)
     return Tokenizer(HuggingFace(definition, replace(settings, chosen=chosen)))
+
+
+def _load_other_engine(source: str, revision: str | None, chosen: dict[str, str]) -> Tokenizer:
+    engine, _, name = source.partition(":")
+    form, _, path = name.partition(":")
+    match engine.lower(), form.lower():
+        case "tiktoken", _:
+            return Tokenizer(tiktoken.Tiktoken(tiktoken.find_encoding(name), chosen))
+        case "rwkv", _ if name:
+            return Tokenizer(rwkv.Rwkv(rwkv.read_vocabulary(Path(name).expanduser()), chosen))
+        case "chess", "uci" if not path:
+            return ChessTokenizer(chess.Uci(chosen))
+        case "chess", "san" if not path:
+            return Tokenizer(chess.San(chosen))
+        case "chess", "bpe" if path:
+            definition, settings = hf_sources.from_name(path, revision)
+            return Tokenizer(chess.ChessBpe(definition, replace(settings, chosen=chosen)))
+    raise InputError(f"{source!r} is none of rwkv:PATH, chess:uci, chess:san and chess:bpe:PATH")

@@ -17,6 +17,7 @@ from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import list_rows, pack_texts
 from tokmap.text.vocabulary import SPECIAL, UNUSED
 from tokmap.text.words import is_rule, join_words
+from tokmap.tokenizer import decoding
 from tokmap.tokenizer.assembly import assemble
 from tokmap.tokenizer.given_ids import align_ids
 
@@ -78,6 +79,27 @@ class Tokenizer:
         index = check_integer("id", id, minimum=-(2**63), maximum=2**63 - 1)
         self._vocabulary.check_ids(Ragged(offsets_of([1]), np.array([index])))
         return None if self._vocabulary.flags[index] & UNUSED else self._vocabulary.tokens[index]
+
+    def find_token_id(self, word: str) -> int:
+        """The one id of `" word"`, else of `"word"`, such as for reading a word's logit.
+
+        If neither is a single known token, the `ValueError` shows their pieces.
+        """
+        return decoding.find_token_id(self._backend, word)
+
+    def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
+        """The text of one row of ids: a list, array or tensor. Unfinished UTF-8 becomes U+FFFD."""
+        return decoding.decode_row(self._backend, ids, skip_special_tokens)
+
+    def decode_batch(
+        self, ids: Any, skip_special_tokens: bool = False, *, n_threads: int | None = None
+    ) -> list[str]:
+        """The text of each row of a `(B, T)` matrix or of ragged lists."""
+        return decoding.decode_rows(self._backend, ids, skip_special_tokens, n_threads)
+
+    def decode_token(self, id: int) -> str:
+        """The text of one id on its own, which is `decode([id])`."""
+        return self.decode([check_integer("id", id, minimum=-(2**63), maximum=2**63 - 1)])
 
     def encode_batch(
         self,

@@ -1,0 +1,56 @@
+"""Vocabularies for the engines that have no `tokenizer.json`."""
+
+import numpy as np
+
+from tokmap._errors import InputError
+from tokmap.backends.hf import CONVENTIONAL_NAMES, MAX_VOCABULARY
+from tokmap.backends.spelling import Spelling
+from tokmap.decoders.chain import pack_bytes
+from tokmap.decoders.steps import BYTE_LETTERS
+from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.texts import Texts, pack_texts
+from tokmap.text.vocabulary import SPECIAL, UNUSED, Roles, Vocabulary, finish_flags, role_id
+
+
+def with_roles(
+    tokens: Ragged, surfaces: Ragged, flags: Array, chosen: dict[str, str]
+) -> Vocabulary:
+    """Roles go to the tokens that the caller has `chosen`, else by the special tokens' names."""
+    plain = Vocabulary(Texts(tokens), flags, Roles())
+    ids = np.flatnonzero(flags & SPECIAL)
+    special = dict(zip(plain.tokens_of(ids), ids.tolist(), strict=True))
+    found = {
+        role: next((special[name] for name in names if name in special), None)
+        for role, names in CONVENTIONAL_NAMES.items()
+    }
+    for role, token in chosen.items():
+        found[role] = role_id(f"{role}_token", token, plain.token_ids.get)
+    roles = Roles(**found)
+    return Vocabulary(plain.tokens, finish_flags(flags, surfaces, roles), roles)
+
+
+def byte_spelling(
+    pieces: dict[bytes, int], special: dict[str, int], special_flags: int, chosen: dict[str, str]
+) -> Spelling:
+    """Pieces of plain bytes. Their tokens are written in GPT-2's letters, so each is valid text."""
+    ids = np.array([*pieces.values(), *special.values()], np.int64)
+    size = int(ids.max(initial=-1)) + 1
+    if size > MAX_VOCABULARY:
+        raise InputError(f"this tokenizer has the id {size - 1}; the limit is {MAX_VOCABULARY - 1}")
+    # Gaps get an empty last row. Where two names share an id, the first is kept.
+    rows = np.full(size, len(ids))
+    used, firsts = np.unique(ids, return_index=True)
+    rows[used] = firsts
+    ordinary, others = pack_bytes(list(pieces)), pack_texts([*special, ""], "special tokens").utf8
+    surfaces = Ragged.concat([ordinary, others]).take(rows)
+    tokens = Ragged.concat([_as_letters(ordinary), others]).take(rows)
+    flags = np.repeat(
+        np.array([0, special_flags, UNUSED], np.uint8), [len(pieces), len(special), 1]
+    )
+    return Spelling(with_roles(tokens, surfaces, flags[rows], chosen), surfaces)
+
+
+def _as_letters(pieces: Ragged) -> Ragged:
+    letters = BYTE_LETTERS.astype("<u2")[pieces.values]
+    offsets = pieces.offsets + offsets_of(letters >= 0x80)[pieces.offsets]
+    return Ragged(offsets, np.frombuffer(str(letters.data, "utf-16-le").encode(), np.uint8))
