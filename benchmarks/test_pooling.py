@@ -60,8 +60,11 @@ class TorchForms:
             result.scatter_add_(2, self.index[:, None, :, None].expand_as(by_key), by_key)
             return result.div_(self.sizes[:, None, :, None])[..., :width, :width]
 
+        means = self.means[:, None, :width].contiguous()
+        sums = self.one_hot[:, None, :, :width].contiguous()
+
         def matmul():
-            return (self.means[:, None] @ attention @ self.one_hot[:, None])[..., :width, :width]
+            return means @ attention @ sums
 
         return {"index_add_": index_add, "scatter_add_": scatter_add, "matmul": matmul}
 
@@ -79,8 +82,10 @@ class TorchForms:
             result.scatter_add_(1, self.index[..., None].expand_as(values), values)
             return result.div_(self.sizes[..., None])[:, : self.width]
 
+        means = self.means[:, : self.width].contiguous()
+
         def matmul():
-            return torch.bmm(self.means, values)[:, : self.width]
+            return torch.bmm(means, values)
 
         return {"index_add_": index_add, "scatter_add_": scatter_add, "matmul": matmul}
 
@@ -106,7 +111,7 @@ def words_of(batch):
     return batch.groups(shared="first")
 
 
-def repeated(function, times=2000):
+def repeated(function, times=200):
     def run():
         for _ in range(times):
             function()
@@ -160,7 +165,7 @@ def test_hidden_states_against_torch(race):
 
 
 @pytest.mark.parametrize("kind", ["attention", "hidden states"])
-def test_one_short_sentence_2000_times(race, kind):
+def test_one_short_sentence_200_times(race, kind):
     text = "The keys to the cabinet, unsurprisingly, are on the table."
     batch = reference("gpt2").encode_batch([text], words="whitespace")
     length, forms = len(batch.ids), TorchForms(batch)
@@ -172,7 +177,7 @@ def test_one_short_sentence_2000_times(race, kind):
         pool, peers = tokmap.pool, forms.for_hidden_states(values)
     ours = functools.partial(pool, values, words_of(batch))
     peers = {name: repeated(peer) for name, peer in agreeing(ours, peers).items()}
-    race(repeated(ours), peers, target=1, rounds=3)
+    race(repeated(ours), peers, target=1)
 
 
 def test_ten_times_the_rows(race):

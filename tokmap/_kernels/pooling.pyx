@@ -94,6 +94,7 @@ cdef class Job:
     cdef Layout layout
     cdef double fill
     cdef readonly Py_ssize_t lines  # the target's matrix rows, which `run` counts
+    cdef readonly Py_ssize_t elements  # in the larger array, as a measure of the work
 
     def __cinit__(
         self,
@@ -141,6 +142,7 @@ cdef class Job:
             layout.columns.size * self.target.itemsize >= 256  # else most cache lines are shared
         )
         self.lines = self.target.len // self.target.itemsize // layout.columns.size
+        self.elements = max(self.source.len, self.target.len) // self.target.itemsize
         layout.matrices = self.lines // layout.rows.size // layout.texts.size
 
     def __dealloc__(self):

@@ -108,6 +108,7 @@ cdef struct Worker:
     # The rest serves grouped columns.
     Range used_rows  # those that this text's groups read
     Range used_columns
+    int64_t* copied_rows  # for grouped rows, each line's only row, or -1 if it takes more work
     void* tile
     void* folded  # a vector of zeros, then the groups that are no copy of a column
     Step* steps  # these fill `folded`
@@ -268,6 +269,11 @@ cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexc
     worker.used_rows.start, worker.used_rows.count = 0, layout.rows.size
     if layout.row_groups.offsets != NULL:
         worker.used_rows = used_by(&layout.row_groups, text)
+        for group in range(layout.rows.size):
+            members = members_of(&layout.row_groups, text, group)
+            worker.copied_rows[group] = -1
+            if members.is_copy:
+                worker.copied_rows[group] = layout.row_groups.positions[members.start]
     worker.used_columns = used_by(groups, text)
     worker.group_count = groups.text_offsets[text + 1] - groups.text_offsets[text]
     worker.step_count = worker.empty_count = 0
@@ -383,11 +389,6 @@ cdef inline void pool_line(
     cdef const char* row
     cdef const real* values
     cdef int64_t entry
-    if layout.row_groups.offsets == NULL:
-        row = matrix + line * layout.rows.source_stride
-        values = read(worker, row, <real*>next_input(worker), count)
-        enqueue(worker, row, values, target, -1, fill)
-        return
     cdef Members members = members_of(&layout.row_groups, text, line)
     if layout.column_groups.offsets == NULL or members.start == members.stop:
         while column < layout.columns.size:
@@ -398,7 +399,7 @@ cdef inline void pool_line(
                 values = fold_rows(worker, row, members, <real*>worker.result, count)
             write(worker, target + column * layout.columns.target_stride, values, count)
             column += count
-    elif layout.columns_first and not members.is_copy:
+    elif layout.columns_first:
         for entry in range(members.start, members.stop):
             row = row_at(layout, matrix, entry)
             values = read(worker, row, <real*>next_input(worker), count)
@@ -407,6 +408,25 @@ cdef inline void pool_line(
     else:
         values = fold_rows(worker, matrix, members, <real*>next_input(worker), count)
         enqueue(worker, row_at(layout, matrix, members.stop - 1), values, target, -1, fill)
+
+
+cdef inline void pool_matrix(
+    Worker* worker, const char* matrix, char* target, Py_ssize_t text, Range lines, real fill
+) noexcept nogil:
+    cdef Axis rows = worker.layout.rows
+    cdef bint tiled = worker.layout.column_groups.offsets != NULL
+    cdef const int64_t* copied_rows = worker.copied_rows
+    cdef Py_ssize_t line, copied
+    cdef const char* row
+    cdef const real* values
+    for line in range(lines.start, lines.start + lines.count):
+        copied = copied_rows[line] if copied_rows else line if tiled else -1
+        if copied < 0:
+            pool_line(worker, matrix, target + line * rows.target_stride, text, line, fill)
+        else:
+            row = matrix + copied * rows.source_stride
+            values = read(worker, row, <real*>next_input(worker), worker.used_columns.count)
+            enqueue(worker, row, values, target + line * rows.target_stride, -1, fill)
 
 
 cdef inline char* carve(char** memory, Py_ssize_t size) noexcept nogil:
@@ -423,7 +443,8 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
     # An odd number of cache lines, so that the lanes fall into different cache sets.
     cdef Py_ssize_t row = ((width * <Py_ssize_t>sizeof(real) + 63) // 64 | 1) * 64
     cdef Py_ssize_t steps = layout.column_groups.most_entries * sizeof(Step)
-    cdef Py_ssize_t lists = steps + width * (sizeof(int64_t) + sizeof(void*))
+    cdef Py_ssize_t lines = layout.rows.size if layout.row_groups.offsets else 0
+    cdef Py_ssize_t lists = steps + (width + lines) * sizeof(int64_t) + width * sizeof(void*)
     cdef void* block = malloc(64 + 4 * row + tiled * (4 * LANES * row + lists))
     if block == NULL:
         return NULL
@@ -442,6 +463,8 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
         worker.lane_outputs = carve(&memory, LANES * row)
         worker.steps = <Step*>carve(&memory, steps)
         worker.empty_groups = <int64_t*>carve(&memory, width * sizeof(int64_t))
+        if lines:
+            worker.copied_rows = <int64_t*>carve(&memory, lines * sizeof(int64_t))
         worker.slots = <const void**>memory
         set_all(<real*>worker.folded, <real>0, LANES)
     return block
@@ -452,9 +475,10 @@ cdef inline bint pool_lines(
 ) noexcept nogil:
     """Write lines `line:stop`, or return False for lack of memory."""
     cdef Worker worker
-    cdef Py_ssize_t text = -1, i, index, step, row, first_row, stop_row
+    cdef Py_ssize_t text = -1, i, index, step
     cdef Py_ssize_t stride = layout.rows.source_stride
     cdef Axis next_axis = layout.stack[layout.depth - 1] if layout.depth else layout.texts
+    cdef Range lines
     cdef uintptr_t used
     cdef const char* source
     cdef char* target
@@ -462,7 +486,7 @@ cdef inline bint pool_lines(
     if block == NULL:
         return False
     while line < stop:
-        index, first_row = line // layout.rows.size, line % layout.rows.size
+        index, lines.start = line // layout.rows.size, line % layout.rows.size
         if text != index // layout.matrices:
             text = index // layout.matrices
             if layout.column_groups.offsets != NULL:
@@ -478,10 +502,9 @@ cdef inline bint pool_lines(
         used = <uintptr_t>source + worker.used_rows.start * stride
         worker.matrix_stop = used + worker.used_rows.count * stride
         worker.next_matrix = used + next_axis.source_stride
-        stop_row = min(layout.rows.size, first_row + stop - line)
-        for row in range(first_row, stop_row):
-            pool_line(&worker, source, target + row * layout.rows.target_stride, text, row, fill)
-        line += stop_row - first_row
+        lines.count = min(layout.rows.size - lines.start, stop - line)
+        pool_matrix(&worker, source, target, text, lines, fill)
+        line += lines.count
     flush(&worker, fill)
     if layout.streams:
         avx2_end_stream()

@@ -30,12 +30,16 @@ def check_array(name: str, value: Any) -> None:
         raise InputTypeError(f"{name} must be a dense tensor, not a sparse or nested one")
 
 
+def dtype_name(dtype: Any) -> str:
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
 def float_format(name: str, array: Any) -> str:
     """Check that this is an array of floats, and name their kind."""
     check_array(name, array)
     dtype = array.dtype
     if dtype not in _FORMAT_OF:  # NumPy takes microseconds to name a dtype
-        format = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+        format = dtype_name(dtype)
         if format not in FORMATS:
             raise InputTypeError(
                 f"{name} must hold one of {', '.join(FORMATS)}, not {format}: convert it first"
@@ -62,14 +66,12 @@ def host_view(array: Any, format: str) -> Array | None:
     return view
 
 
-def new_like(array: Any, format: str, shape: tuple[int, ...]) -> tuple[Any, Array]:
-    """An empty CPU array of the same library and dtype, and its host view."""
+def new_like(array: Any, stored: np.dtype[Any], shape: tuple[int, ...]) -> tuple[Any, Array]:
+    """An empty CPU array like one whose host view holds `stored`, and its own host view."""
     # NumPy asks for huge pages and torch does not, which makes torch's first write far slower.
-    view = np.empty(shape, np.int16 if format == "bfloat16" else format)
-    if isinstance(array, np.ndarray):
-        return (view.view(array.dtype) if format == "bfloat16" else view), view
-    tensor = sys.modules["torch"].from_numpy(view)
-    return (tensor.view(array.dtype) if format == "bfloat16" else tensor), view
+    view = np.empty(shape, stored if stored.isnative else stored.newbyteorder())
+    result = view if isinstance(array, np.ndarray) else sys.modules["torch"].from_numpy(view)
+    return (result.view(array.dtype) if stored.kind == "i" else result), view
 
 
 def describe(array: Any) -> str:

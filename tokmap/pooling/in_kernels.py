@@ -27,7 +27,8 @@ def target_for(
         or any(np.may_share_memory(view, source) for source in sources)
     ):
         # The system clears fresh pages just before they are written, which leaves them in cache.
-        return *new_like(like, format, shape), False
+        result, view = new_like(like, sources[0].dtype, shape)
+        return result, view, False
     if not isinstance(out, np.ndarray):
         # Autograd must learn of the write, in case it saved the old values.
         sys.modules["torch"].autograd.graph.increment_version(out)
@@ -45,8 +46,9 @@ def native(source: Array) -> Array:
     return source if source.dtype.isnative else source.astype(source.dtype.newbyteorder())
 
 
-def run_jobs(jobs: Sequence[Job], elements: int, n_threads: int | None) -> None:
-    """Run jobs that each touch this many elements."""
+def run_jobs(jobs: Sequence[Job], n_threads: int | None) -> None:
+    """Run jobs of equal size."""
+    elements = jobs[0].elements
     if elements * len(jobs) < TASK_ELEMENTS:
         for job in jobs:
             job.run(0, job.lines)

@@ -6,23 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from tokmap._arguments import check_choice, check_integer
-from tokmap._errors import InputError, InputTypeError
+from tokmap._arguments import check_choice
+from tokmap._errors import InputError
 from tokmap._kernels.pooling import REDUCERS, Job
+from tokmap._threads import thread_count
 from tokmap.batch.batch import Batch
 from tokmap.pooling.arrays import (
     Values,
     check_array,
     check_out,
-    describe,
     float_format,
     host_view,
-    is_like,
+)
+from tokmap.pooling.checks import (
+    LAYERS,
+    check_axis,
+    check_fill,
+    check_fill_fits,
+    check_layers,
+    check_tokens,
+    plan_of,
 )
 from tokmap.pooling.grouping import describe_rows
-from tokmap.pooling.groups import Groups, as_groups
+from tokmap.pooling.groups import Groups
 from tokmap.pooling.in_kernels import deliver, native, run_jobs, target_for
-from tokmap.pooling.plan import Plan
 
 
 def pool(
@@ -54,8 +61,11 @@ def pool(
     format = float_format("values", array)
     plan = plan_of(groups, "groups")
     check_choice("reduce", reduce, REDUCERS)
-    fill = check_fill(fill, n_threads)
-    shape = tuple(array.shape)
+    fill = check_fill(fill)
+    if n_threads is not None:
+        thread_count(n_threads)
+    source = host_view(array, format)
+    shape = tuple(array.shape) if source is None else source.shape
     axis = check_axis(axis, shape)
     check_tokens("values", shape, axis, plan)
     is_packed = axis == 0
@@ -65,7 +75,6 @@ def pool(
     if out is not None:
         check_out(out, array, shape)
 
-    source = host_view(array, format)
     if source is None:
         from tokmap.pooling import in_torch
 
@@ -76,7 +85,7 @@ def pool(
     if is_packed:
         source, target, axis = source[None], target[None], 1
     job = Job(native(source), target, format, fill, streams, axis, plan.checked, reduce)
-    run_jobs([job], max(source.size, target.size), n_threads)
+    run_jobs([job], n_threads)
     return deliver(result, out)
 
 
@@ -109,7 +118,7 @@ def pool_attention(
     Returns:
         An array of the same library, dtype and device as `attention`.
     """
-    is_layered = isinstance(attention, tuple | list)
+    is_layered = isinstance(attention, LAYERS)
     layers = check_layers(attention)
     first = layers[0]
     format = float_format("attention", first)
@@ -117,7 +126,9 @@ def pool_attention(
     keys = queries if key_groups is None else plan_of(key_groups, "key_groups")
     check_choice("query", query, REDUCERS)
     check_choice("key", key, REDUCERS)
-    fill = check_fill(fill, n_threads)
+    fill = check_fill(fill)
+    if n_threads is not None:
+        thread_count(n_threads)
     shape = tuple(first.shape)
     if len(shape) < 3:
         raise InputError(f"attention has shape {shape}, but must be (rows, ..., queries, keys)")
@@ -144,7 +155,7 @@ def pool_attention(
         Job(native(source), target[:, index] if is_layered else target, *options)
         for index, source in enumerate(sources)
     ]
-    run_jobs(jobs, max(sources[0].size, target.size // len(jobs)), n_threads)
+    run_jobs(jobs, n_threads)
     return deliver(result, out)
 
 
@@ -195,74 +206,3 @@ def unpool(values: Values, groups: Groups | Batch, *, axis: int = 1, fill: float
         result = in_torch.unpool(array, plan, axis, fill)
     spread: Values = result[0] if is_packed else result
     return spread
-
-
-def plan_of(groups: Groups | Batch, name: str) -> Plan:
-    return (groups if isinstance(groups, Groups) else as_groups(groups, name))._plan
-
-
-def check_fill(fill: Any, n_threads: int | None) -> float:
-    if n_threads is not None:
-        check_integer("n_threads", n_threads, minimum=1)
-    if not isinstance(fill, int | float | np.integer | np.floating):
-        raise InputTypeError(f"fill must be a number, not {fill!r}")
-    return float(fill)
-
-
-def check_fill_fits(fill: Any, array: Any) -> None:
-    check_fill(fill, None)
-    name = getattr(array.dtype, "name", None) or str(array.dtype).removeprefix("torch.")
-    if name == "bool" or "int" in name:
-        low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
-        if not low <= fill <= high or fill != int(fill):
-            raise InputError(f"fill={fill} cannot be stored among values of {name}")
-
-
-def check_axis(axis: int, shape: tuple[int, ...]) -> int:
-    if type(axis) is not int:
-        axis = check_integer("axis", axis, minimum=-(2**31))
-    if not -len(shape) <= axis < len(shape):
-        raise InputError(f"values has shape {shape}, and so no axis {axis}; packed values take 0")
-    return axis % len(shape)
-
-
-def check_tokens(
-    name: str, shape: tuple[int, ...], axis: int, plan: Plan, groups: str = "groups"
-) -> None:
-    rows, (shortest, longest) = plan.shape[0], plan.length_range
-    if axis == 0:
-        if shape[0] == plan.token_offsets[-1]:
-            return
-        found = f"{plan.token_offsets[-1]} tokens in all, which axis=0 takes packed"
-    elif shape[0] == rows and (shortest == shape[axis] == longest or rows == 0):
-        return
-    else:
-        found = describe_rows(np.diff(plan.token_offsets))
-    raise InputError(
-        f"{name} has shape {shape}, with tokens on axis {axis}, "
-        f"but the batch of {groups} has {found}"
-    )
-
-
-def check_layers(attention: Any) -> Sequence[Any]:
-    layers = attention if isinstance(attention, tuple | list) else [attention]
-    if not layers or any(layer is None for layer in layers):
-        raise InputError(
-            'the model returned no attention: load it with attn_implementation="eager", '
-            "and call it with output_attentions=True"
-        )
-    if isinstance(layers[0], tuple):
-        raise InputTypeError(
-            "attention holds a tuple per step, as generate() returns it: "
-            "join the steps with stack_generation first"
-        )
-    for index, layer in enumerate(layers[1:], 1):
-        if index == 1:
-            check_array("attention", layers[0])
-        check_array(f"layer {index} of attention", layer)
-        if not is_like(layer, layers[0], layers[0].shape):
-            raise InputError(
-                f"layer {index} of attention is {describe(layer)}, "
-                f"but layer 0 is {describe(layers[0])}"
-            )
-    return layers
