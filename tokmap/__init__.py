@@ -9,6 +9,7 @@ from tokmap.display.plot import plot_attention
 from tokmap.display.shading import shade_words
 from tokmap.pooling.groups import Groups
 from tokmap.pooling.pool import pool, pool_attention, unpool
+from tokmap.tokenizer.importing import from_hf
 from tokmap.tokenizer.loading import load
 from tokmap.tokenizer.tokenizer import Tokenizer
 
@@ -21,6 +22,7 @@ __all__ = [
     "TokmapError",
     "attention_page",
     "decoders",
+    "from_hf",
     "load",
     "plot_attention",
     "pool",

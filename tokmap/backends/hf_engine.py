@@ -57,7 +57,7 @@ class Engine:
         self._is_new = is_new_generation()
         self._split_special_tokens = split_special_tokens
         with engine_errors(f"tokenizers {tokenizers.__version__} cannot read this tokenizer"):
-            self.native = tokenizers.Tokenizer.from_str(definition)
+            self.native: Any = tokenizers.Tokenizer.from_str(definition)
             if self._is_new:
                 self.native.truncation = self.native.padding = None
                 self.native = self.native.compile()

@@ -38,7 +38,7 @@ class Tokens:
 
     @cached_property
     def has_padding(self) -> bool:
-        return np.count_nonzero(self.attention_mask) < len(self.ids)
+        return int(np.count_nonzero(self.attention_mask)) < len(self.ids)
 
     def left_padded_rows(self) -> Array:
         """The rows in which a real token comes after padding."""

@@ -61,7 +61,7 @@ class TokenColumns:
     def position_ids(self) -> Array:
         """Each row's real tokens numbered from 0, and 0 for padding; int32."""
         # Quick to make, so it is kept only while the caller holds it.
-        positions = self._positions and self._positions()
+        positions = self._positions() if self._positions else None
         if positions is None:
             positions = positions_of(self._offsets, self.attention_mask)
             self._positions = weakref.ref(positions)

@@ -96,12 +96,12 @@ def role_id(name: str, token: object, token_to_id: Callable[[str], int | None]) 
     return found
 
 
-def partial_vocabulary(token_ids: dict[str, int], roles: Roles, type_id_rule: str) -> Vocabulary:
+def partial_vocabulary(seen: dict[int, str], roles: Roles, type_id_rule: str) -> Vocabulary:
     """A vocabulary of just the tokens that were seen."""
-    ids = list(token_ids.values())
+    ids = list(seen)
     size = max(ids, default=0) + 1
     tokens, flags = np.full(size, "", object), np.full(size, UNUSED, np.uint8)
-    tokens[ids], flags[ids] = np.array(list(token_ids), object), 0
+    tokens[ids], flags[ids] = np.array(list(seen.values()), object), 0
     return Vocabulary(pack_texts(tokens), flags, roles, "right", type_id_rule, is_partial=True)
 
 
@@ -109,14 +109,13 @@ def common_vocabulary(vocabularies: Sequence[Vocabulary]) -> Vocabulary:
     """The vocabulary of batches that are joined, with the first one's roles."""
     first = vocabularies[0]
     if all(each.is_partial for each in vocabularies):
-        seen: dict[int, str] = {}
+        # Hugging Face writes an unknown token as its text, so one id may have had several names.
+        ids: dict[str, int] = {}
         for index, vocabulary in enumerate(vocabularies):
-            if any(seen.setdefault(i, token) != token for token, i in vocabulary.token_ids.items()):
+            if any(ids.setdefault(token, i) != i for token, i in vocabulary.token_ids.items()):
                 raise InputError(f"batch {index} comes from another tokenizer than those before it")
         roles = next((each.roles for each in vocabularies if each.roles != Roles()), Roles())
-        return partial_vocabulary(
-            {token: i for i, token in seen.items()}, roles, first.type_id_rule
-        )
+        return partial_vocabulary({i: token for token, i in ids.items()}, roles, first.type_id_rule)
     for index, vocabulary in enumerate(vocabularies):
         if vocabulary is not first and vocabulary.fingerprint != first.fingerprint:
             raise InputError(f"batch {index} comes from another tokenizer than batch 0")

@@ -67,7 +67,7 @@ def align_texts(
     )
     joined = _find_joined(spelling.joined, utf8)
     barriers = (NO_BARRIERS if split_special_tokens else spelling.barriers).utf8
-    tables = folding and folding.tables
+    tables = folding.tables if folding else None
     pending, offsets = np.arange(count, dtype=np.int64), utf8.offsets
 
     def walk(start: int, stop: int) -> KeyTable:
