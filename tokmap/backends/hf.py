@@ -47,6 +47,10 @@ class Settings:
     chosen: dict[str, str] = field(default_factory=dict)
     padding_side: str = "right"
     lists_type_ids: bool = False
+    # By name. A lone template is called "default".
+    chat_templates: dict[str, str] = field(default_factory=dict)
+    # What a template knows as `bos_token` and so on; None where a token is said not to exist.
+    named_tokens: dict[str, str | None] = field(default_factory=dict)
 
 
 class HuggingFace(Backend):

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tokmap.text.vocabulary import Roles
 DEFINITION = "tokenizer.json"
 # In the order in which they decide a role.
 CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+CHAT_TEMPLATE, CHAT_TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
 
 
 def read_text(path: Path) -> str:
@@ -36,7 +38,10 @@ def from_name(source: str | os.PathLike[str], revision: str | None) -> tuple[str
     definition = read_text(path)
     # A file of another name may share its folder with other tokenizers' settings.
     neighbours = [path.with_name(name) for name in CONFIG_FILES] if path.name == DEFINITION else []
-    return definition, _settings([_read_config(each) for each in neighbours if each.exists()])
+    configs = [_read_config(each) for each in neighbours if each.exists()]
+    if neighbours:
+        configs.insert(0, {"chat_template": _read_chat_templates(path.parent)})
+    return definition, _settings(configs)
 
 
 def from_live(source: Any) -> tuple[str, Settings]:
@@ -60,7 +65,10 @@ def from_live(source: Any) -> tuple[str, Settings]:
     if hasattr(source, "model_input_names"):
         config = {f"{role}_token_id": getattr(source, f"{role}_token_id") for role in Roles._fields}
         config["padding_side"] = source.padding_side
-        return definition, _settings([config], "token_type_ids" in source.model_input_names)
+        config["chat_template"] = source.chat_template
+        named = dict.fromkeys(f"{role}_token" for role in Roles._fields) | source.special_tokens_map
+        settings = _settings([config], "token_type_ids" in source.model_input_names)
+        return definition, replace(settings, named_tokens=named)
     padding = json.loads(definition).get("padding") or {}
     config = {"pad_token_id": padding.get("pad_id"), "padding_side": padding.get("direction")}
     return definition, _settings([config])
@@ -97,13 +105,17 @@ def _download(name: str, revision: str | None) -> Path:
             f"cannot get {name!r} from the Hub, and it is not cached: {cause}"
         ) from error
 
-    def fetch_config(index: int) -> None:
+    def fetch(file: str) -> None:
         # By commit, the cache knows which files exist without asking the Hub again.
         with suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, CONFIG_FILES[index], revision=path.parent.name)
+            hf_hub_download(name, file, revision=path.parent.name)
 
+    files = [*CONFIG_FILES, CHAT_TEMPLATE]
     try:
-        run_tasks(fetch_config, len(CONFIG_FILES), len(CONFIG_FILES))
+        run_tasks(lambda index: fetch(files[index]), len(files), len(files))
+        if path.with_name(CHAT_TEMPLATE).exists():
+            # Only this one is ever chosen unasked, and listing the others would need the network.
+            fetch(f"{CHAT_TEMPLATE_FOLDER}/tool_use.jinja")
     except Exception as error:
         raise FileError(f"cannot get the settings of {name!r} from the Hub: {error}") from error
     return path
@@ -129,4 +141,31 @@ def _settings(configs: list[dict[str, Any]], lists_type_ids: bool = False) -> Se
             values = value if isinstance(value, list) else [value]
             found += [each for each in values if isinstance(each, str | int)]
     is_left = any(str(config.get("padding_side")).lower() == "left" for config in configs)
-    return Settings(candidates, {}, "left" if is_left else "right", lists_type_ids)
+    side = "left" if is_left else "right"
+    return Settings(
+        candidates, {}, side, lists_type_ids, _chat_templates(configs), _named_tokens(configs)
+    )
+
+
+def _read_chat_templates(folder: Path) -> dict[str, str]:
+    paths = {path.stem: path for path in sorted(folder.glob(f"{CHAT_TEMPLATE_FOLDER}/*.jinja"))}
+    paths["default"] = folder / CHAT_TEMPLATE
+    return {name: read_text(path) for name, path in paths.items() if path.is_file()}
+
+
+def _chat_templates(configs: list[dict[str, Any]]) -> dict[str, str]:
+    found = next((each["chat_template"] for each in configs if each.get("chat_template")), {})
+    if isinstance(found, list):
+        found = {str(e.get("name")): e.get("template") for e in found if isinstance(e, dict)}
+    templates = found if isinstance(found, dict) else {"default": found}
+    return {name: template for name, template in templates.items() if isinstance(template, str)}
+
+
+def _named_tokens(configs: list[dict[str, Any]]) -> dict[str, str | None]:
+    named = {}
+    for config in reversed(configs):
+        for name, value in config.items():
+            token = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(token, str | None):
+                named[name] = token
+    return named
