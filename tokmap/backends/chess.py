@@ -63,7 +63,7 @@ class Uci(Backend):
             offsets, ids = np.empty_like(rows.offsets), np.empty(len(rows.values), np.int32)
             kernel.look_up_runs(self._tokens, rows.offsets, rows.values, offsets, ids)
             ids.resize(offsets[-1], refcheck=False)
-            ids[ids < first_known] = self.vocabulary.roles.unk
+            ids[ids < first_known] = UCI_SPECIAL.index("<unk>")
             return Ragged(offsets, ids)
 
         return Ragged.concat(run_over_rows(look_up, texts.utf8.offsets, BYTES_PER_TASK, n_threads))
