@@ -166,5 +166,9 @@ def test_pickling(tokenizer, texts, batch):
 def test_in_a_spawned_process():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for tokenizer, texts in map(case, ["rwkv", *CHESS, "cl100k_base"]):
-            there = pool.submit(tokenizer.encode_batch, texts).result()
-            assert_same(there, tokenizer.encode_batch(texts))
+            ids = tokenizer.encode(texts[-1]).ids.tolist()
+            assert pool.submit(tokenizer.decode, ids).result() == texts[-1]
+            word = tokenizer.decode_token(ids[1])
+            assert pool.submit(tokenizer.find_token_id, word).result() == tokenizer.find_token_id(
+                word
+            )
