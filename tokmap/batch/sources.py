@@ -13,7 +13,11 @@ from tokmap.text.words import TextWords
 
 @dataclass(frozen=True, eq=False)
 class Messages:
-    """Each text's chat messages: their contents' character spans, and their roles as strings."""
+    """Each text's chat messages: their contents' character spans, and their roles as strings.
+
+    A content that the template wrote in several places has a span for each, and all but the first
+    have the role "". One that it dropped has an empty span.
+    """
 
     spans: Ragged
     roles: Ragged

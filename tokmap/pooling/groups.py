@@ -21,13 +21,20 @@ from tokmap.pooling.grouping import (
     word_places,
 )
 from tokmap.pooling.labels import row_labels
+from tokmap.pooling.messages import by_message, by_role
 from tokmap.pooling.plan import owners
 from tokmap.pooling.rules import make_plan, shift_to_predictors
 from tokmap.pooling.spans import by_spans, check_spans
 from tokmap.text.ragged import Array
 from tokmap.text.texts import list_rows
 
-NAMED_GROUPINGS = {"word": by_word, "token": by_token, "sequence": by_sequence}
+NAMED_GROUPINGS = {
+    "word": by_word,
+    "token": by_token,
+    "sequence": by_sequence,
+    "message": by_message,
+    "role": by_role,
+}
 
 
 class Groups:
@@ -38,7 +45,8 @@ class Groups:
 
     Args:
         by: "word", "token", "sequence", a list with an `(n, 2)` array of character spans for each
-            row, or a `(B, T)` matrix of group numbers with -1 for none.
+            row, or a `(B, T)` matrix of group numbers with -1 for none. After `encode_chat`, also
+            "message" or "role".
         rest: what becomes of tokens in no group, such as `[CLS]`. "drop" leaves them out, "keep"
             makes each a group, in token order among the others, and "merge" adds one last group
             to every row. Padding is never in a group.

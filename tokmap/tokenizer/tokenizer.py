@@ -1,5 +1,7 @@
 """One interface to every engine."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -186,6 +188,37 @@ class Tokenizer:
         if pair_word_lists is not None:
             pairs, options["pair_words"] = join_words(pair_word_lists, "pair_word_lists")
         return self.encode_batch(texts, pairs, **options)
+
+    def encode_chat(
+        self,
+        conversations: Any,
+        *,
+        add_generation_prompt: bool = False,
+        chat_template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Batch:
+        """Encode conversations through the model's chat template, as `apply_chat_template` does.
+
+        `batch.groups("message")` and `groups("role")` then cover the messages' contents.
+
+        Args:
+            conversations: Per row, a list of messages such as `{"role": "user", "content": "Hi"}`.
+                One such list alone is one row.
+            add_generation_prompt: End each row with the opening of the assistant's turn.
+            chat_template: A Jinja template, or the name of one of the tokenizer's.
+            template_kwargs: More variables for the template, such as `tools`.
+            options: Those of `encode_batch`. Special tokens come from the chat template alone.
+        """
+        from tokmap.tokenizer.chat import render_chats
+
+        if options.pop("add_special_tokens", False) or options.get("pairs") is not None:
+            raise InputError("a chat takes no pairs, and no special tokens but its template's")
+        texts, messages = render_chats(
+            self._backend, conversations, add_generation_prompt, chat_template, template_kwargs
+        )
+        columns = self.encode_batch(texts, add_special_tokens=False, **options)._columns
+        return Batch(replace(columns, sources=replace(columns.sources, messages=messages)))
 
     def align(
         self,
