@@ -203,6 +203,11 @@ def test_join_finds_the_least_item_of_each_component(edges):
     for edge in edges:
         low, high = sorted(expected[item] for item in edge)
         expected = [low if root == high else root for root in expected]
-    roots = np.arange(12)
-    components.join(roots, *np.array(edges, np.int64).reshape(-1, 2).T.copy())
+    roots = components.join(12, *np.array(edges, np.int64).reshape(-1, 2).T.copy())
     assert roots.tolist() == expected
+
+
+@pytest.mark.parametrize("item", [-1, 3])
+def test_join_refuses_an_item_out_of_range(item):
+    with pytest.raises(IndexError):
+        components.join(3, *np.array([[0], [item]], np.int64))

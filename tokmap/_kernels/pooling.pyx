@@ -6,6 +6,7 @@ from cpython.buffer cimport (
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
+from libc.math cimport NAN, isnan
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport getenv
 from libc.string cimport memset, strcmp
@@ -120,7 +121,8 @@ cdef class Job:
         if self.target.len == 0:
             return
         layout.source, layout.target = <const char*>self.source.buf, <char*>self.target.buf
-        layout.avx2, self.fill, layout.renormalize = uses_avx2(), fill, renormalize
+        self.fill = NAN if isnan(fill) else fill  # without a payload, for `to_bfloat`
+        layout.avx2, layout.renormalize = uses_avx2(), renormalize
         layout.texts = self.axis(0)
         layout.rows, layout.row_groups = self.axis(axis), grouping(plan, reducer)
         self.stack_other_axes(axis)

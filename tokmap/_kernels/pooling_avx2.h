@@ -51,17 +51,11 @@ static int avx2_is_available(void) {
 }
 #endif
 
-#define EACH_EIGHT(i, count, body)              \
-    {                                           \
-        ptrdiff_t i = 0;                        \
-        for (; i + 16 <= count; i += 8) {       \
-            {body} i += 8;                      \
-            {body}                              \
-        }                                       \
-        for (; i < count; i += 8) {             \
-            if (i > count - 8) i = count - 8;   \
-            {body}                              \
-        }                                       \
+#define EACH_EIGHT(i, count, body)                                                  \
+    {                                                                               \
+        ptrdiff_t i = 0;                                                            \
+        for (; i + 16 <= count; i += 8) { body i += 8; body }                       \
+        for (; i < count; i += 8) { if (i > count - 8) i = count - 8; body }        \
     }
 
 AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
@@ -75,21 +69,23 @@ AVX2 __m256 avx2_from_bfloat(__m128i bits) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
-AVX2 __m128i avx2_to_bfloat(__m256 values) {
-    __m256i bits = _mm256_castps_si256(values);
+/* Rounds to the nearest bfloat16, in the low half of each element. */
+AVX2 __m256i avx2_round_bfloat(const float *from) {
+    __m256i bits = _mm256_loadu_si256((const __m256i *)from);
     __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
-    __m256i nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-    __m256i top = _mm256_srli_epi32(_mm256_or_si256(rounded, nan), 16);
-    return _mm_packus_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1));
+    bits = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
+    return _mm256_srli_epi32(bits, 16);
 }
 
-AVX2 __m128i avx2_to_half(__m256 values) {
-    return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+/* Sixteen floats to bfloat16. */
+AVX2 __m256i avx2_to_bfloat(const float *first, const float *second) {
+    __m256i packed = _mm256_packus_epi32(avx2_round_bfloat(first), avx2_round_bfloat(second));
+    return _mm256_permute4x64_epi64(packed, 0xD8);
 }
 
 AVX2 void avx2_widen(int is_bfloat, const uint16_t *from, float *to, ptrdiff_t count) {
-#define WIDEN(convert) _mm256_storeu_ps(to + i, convert(_mm_loadu_si128((const __m128i *)(from + i))));
+#define WIDEN(convert) \
+    _mm256_storeu_ps(to + i, convert(_mm_loadu_si128((const __m128i *)(from + i))));
     if (is_bfloat) EACH_EIGHT(i, count, WIDEN(avx2_from_bfloat))
     else EACH_EIGHT(i, count, WIDEN(_mm256_cvtph_ps))
 #undef WIDEN
@@ -99,18 +95,31 @@ AVX2 void avx2_narrow(int is_bfloat, const float *from, uint16_t *to, ptrdiff_t 
     for (ptrdiff_t i = 0; i < count; i += 32) { /* the rows that will be written next */
         _mm_prefetch((const char *)((uintptr_t)(to + i) + 4096), _MM_HINT_T0);
     }
-#define NARROW(convert) _mm_storeu_si128((__m128i *)(to + i), convert(_mm256_loadu_ps(from + i)));
-    if (is_bfloat) EACH_EIGHT(i, count, NARROW(avx2_to_bfloat))
-    else EACH_EIGHT(i, count, NARROW(avx2_to_half))
-#undef NARROW
+    if (!is_bfloat) {
+        EACH_EIGHT(i, count, {
+            __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+            _mm_storeu_si128((__m128i *)(to + i), halves);
+        })
+        return;
+    }
+    ptrdiff_t i = 0;
+    for (; i + 16 <= count; i += 16) {
+        _mm256_storeu_si256((__m256i *)(to + i), avx2_to_bfloat(from + i, from + i + 8));
+    }
+    if (i < count) {
+        i = i < count - 8 ? i : count - 8;
+        __m256i ends = avx2_to_bfloat(from + i, from + count - 8);
+        _mm_storeu_si128((__m128i *)(to + i), _mm256_castsi256_si128(ends));
+        _mm_storeu_si128((__m128i *)(to + count - 8), _mm256_extracti128_si256(ends, 1));
+    }
 }
 
-AVX2 __m256 avx2_combine(Reducer reducer, __m256 a, __m256 b, __m256 wa, __m256 wb, __m256 divisor) {
+AVX2 __m256 avx2_combine(Reducer reducer, __m256 a, __m256 b, __m256 wa, __m256 wb, __m256 div) {
     const __m256 sign = _mm256_set1_ps(-0.0f);
     __m256 wins;
     if (reducer <= MEAN) {
         __m256 sum = _mm256_add_ps(_mm256_mul_ps(wa, a), _mm256_mul_ps(wb, b));
-        return reducer == SUM ? sum : _mm256_div_ps(sum, divisor);
+        return reducer == SUM ? sum : _mm256_div_ps(sum, div);
     }
     if (reducer == ABSMAX) {
         wins = _mm256_cmp_ps(_mm256_andnot_ps(sign, b), _mm256_andnot_ps(sign, a), _CMP_GT_OQ);
@@ -125,9 +134,9 @@ AVX2 void avx2_step(Reducer reducer, const Step *step, ptrdiff_t count) {
     float *result = (float *)step->result;
     const __m256 wa = _mm256_set1_ps((float)step->left_weight);
     const __m256 wb = _mm256_set1_ps((float)step->right_weight);
-    const __m256 divisor = _mm256_set1_ps((float)step->divisor);
+    const __m256 div = _mm256_set1_ps((float)step->divisor);
 #define AT(i) \
-    avx2_combine(reducer, _mm256_loadu_ps(left + (i)), _mm256_loadu_ps(right + (i)), wa, wb, divisor)
+    avx2_combine(reducer, _mm256_loadu_ps(left + (i)), _mm256_loadu_ps(right + (i)), wa, wb, div)
     const __m256 last = AT(count - 8); /* read first, since `result` may be `left` */
     for (ptrdiff_t i = 0; i < count - 8; i += 8) _mm256_storeu_ps(result + i, AT(i));
     _mm256_storeu_ps(result + count - 8, last);

@@ -88,10 +88,10 @@ cdef inline float from_bfloat(uint32_t bfloat) noexcept nogil:
 
 
 cdef inline uint16_t to_bfloat(float value) noexcept nogil:
+    # A NaN here has no low bits that could carry: it is a bfloat16's, or a default one.
     cdef Word wide
     wide.value = value
-    cdef uint32_t rounded = (wide.bits + 0x7FFF + (wide.bits >> 16 & 1)) >> 16
-    return <uint16_t>choose(value != value, 0xFFFF, rounded)
+    return <uint16_t>((wide.bits + 0x7FFF + (wide.bits >> 16 & 1)) >> 16)
 
 
 cdef inline void widen(

@@ -107,7 +107,7 @@ def by_matrix(batch: Batch, matrix: Array, sequence: int | None) -> Grouping:
         )
     limit = matrix.shape[1] + MAX_EMPTY_GROUPS // max(len(batch), 1)
     if matrix.size and not -1 <= int(matrix.min()) <= int(matrix.max()) < limit:
-        row, position = np.argwhere((matrix.astype(float) < -1) | (matrix >= np.uint64(limit)))[0]
+        row, position = np.argwhere((matrix < -1) | (matrix >= limit))[0]
         raise InputError(
             f"row {row} of by has the group number {matrix[row, position]} at position "
             f"{position}: numbers go from 0 to {limit - 1} here, and -1 means no group"

@@ -13,7 +13,7 @@ from tokmap.text.ragged import Array
 
 def owners(offsets: Array) -> Array:
     """The CSR row of each item: `[0, 2, 2, 3]` gives `[0, 0, 2]`."""
-    return np.repeat(np.arange(len(offsets) - 1), offsets[1:] - offsets[:-1])
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), offsets[1:] - offsets[:-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class Plan:
     def token_groups(self) -> Array:
         """(B, T): each position's first group, or -1."""
         rows, absent = self.entry_rows, self.shape[1]
-        groups = np.full((self.shape[0], self.length_range[1]), absent)
+        groups = np.full((self.shape[0], self.length_range[1]), absent, np.int64)
         np.minimum.at(groups, (rows, self.positions), owners(self.offsets) - self.row_offsets[rows])
         return np.where(groups == absent, -1, groups)
 

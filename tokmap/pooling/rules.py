@@ -42,15 +42,14 @@ def make_plan(batch: Batch, grouping: Grouping, rest: str, shared: str) -> tuple
 
 
 def settle_shared(asked: Arranged, token_count: int, shared: str) -> Arranged:
-    first_groups = np.full(token_count, len(asked.places))
+    first_groups = np.full(token_count, len(asked.places), np.int64)
     np.minimum.at(first_groups, asked.tokens, asked.groups)
     first_groups = first_groups[asked.tokens]
     is_first = first_groups == asked.groups
     groups, tokens = asked.groups[is_first], asked.tokens[is_first]
     if shared == "first":
         return asked._replace(groups=groups, tokens=tokens)
-    roots = asked.places.copy()
-    components.join(roots, first_groups[~is_first], asked.groups[~is_first])
+    roots = components.join(len(asked.places), first_groups[~is_first], asked.groups[~is_first])
     roots_before = offsets_of(roots == asked.places)
     places = roots_before[roots]
     return Arranged(roots_before[asked.row_offsets], *sorted_pairs(places[groups], tokens), places)
