@@ -9,6 +9,7 @@ import numpy as np
 
 from tokmap import decoders
 from tokmap._errors import InputError
+from tokmap.backends.hf_chunks import find_chunk_rule
 from tokmap.backends.hf_engine import Engine, is_new_generation
 from tokmap.backends.hf_pipeline import Pipeline, Step, flatten
 from tokmap.backends.hf_probes import NormalizerProbe, PretokenProbe, probe_templates
@@ -102,6 +103,7 @@ class HuggingFace(Backend):
             normalizer,
             pretokenizer,
         )
+        self.chunk_rule = find_chunk_rule(pipeline, self.spelling, added)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HuggingFace, (self._definition.decode(), self.settings)

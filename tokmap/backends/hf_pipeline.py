@@ -34,6 +34,12 @@ def pattern_of(step: Step) -> tuple[str, bool]:
     return pattern["pattern"] if isinstance(pattern, dict) else pattern, kind == "Regex"
 
 
+def prepend_scheme(metaspace: Step) -> str:
+    if not metaspace.get("add_prefix_space", True):
+        return "never"
+    return str(metaspace.get("prepend_scheme", metaspace.get("prepend", "always")))
+
+
 def byte_level_alphabet() -> Array:
     """The byte behind each of GPT-2's 256 printable characters, by code point; else -1."""
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -101,10 +107,8 @@ class Pipeline:
 
     @cached_property
     def invents_spaces(self) -> bool:
-        for step in self.steps("Metaspace"):
-            scheme = step.get("prepend_scheme", step.get("prepend"))
-            if scheme != "never" and step.get("add_prefix_space", True):
-                return True
+        if any(prepend_scheme(step) != "never" for step in self.steps("Metaspace")):
+            return True
         adds_prefix = any(step.get("add_prefix_space") for step in self.steps("ByteLevel"))
         return adds_prefix or bool(self.steps("Prepend", "PrefixSpace"))
 

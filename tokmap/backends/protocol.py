@@ -41,6 +41,22 @@ class Pretokens(NamedTuple):
 Pretokenizer = Callable[[Texts, bool], Pretokens]
 
 
+class ChunkRule(NamedTuple):
+    """The spaces at which a text may be cut without changing its ids."""
+
+    # By byte value, what may stand before and after the space. Beyond ASCII, the character must
+    # also be no blank and not the marker.
+    may_end: Array
+    may_start: Array
+    marker: str
+    # The engine puts a marker before any text, so a chunk goes without its space.
+    drops_space: bool
+    # A chunk with no space gets its marker only at the start of a string.
+    marks_only_first: bool
+    # Added tokens, with their ids, that keep the chunks in one string apart.
+    separators: dict[str, int]
+
+
 class Backend(Protocol):
     """Subclass this for the defaults. A backend pickles, and many threads may use one."""
 
@@ -49,6 +65,7 @@ class Backend(Protocol):
     spelling: Spelling
     decode_table: DecodeTable
     pretokenizer: Pretokenizer | None = None
+    chunk_rule: ChunkRule | None = None
 
     def encode(self, texts: Texts, split_special_tokens: bool, n_threads: int | None) -> Ragged:
         """Each text's int32 ids, without the template's. Raises `UnencodableText` to refuse one."""

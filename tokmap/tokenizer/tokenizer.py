@@ -21,6 +21,7 @@ from tokmap.text.vocabulary import SPECIAL, UNUSED
 from tokmap.text.words import is_rule, join_words
 from tokmap.tokenizer import decoding
 from tokmap.tokenizer.assembly import assemble
+from tokmap.tokenizer.chunk_cache import ChunkCache
 from tokmap.tokenizer.given_ids import align_ids
 
 
@@ -32,6 +33,7 @@ class Tokenizer:
 
     def __init__(self, _backend: Backend) -> None:
         self._backend, self._vocabulary = _backend, _backend.vocabulary
+        self._cache = _backend.chunk_rule and ChunkCache(_backend, _backend.chunk_rule)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._backend,)
@@ -119,6 +121,7 @@ class Tokenizer:
         padding: bool | int = False,
         padding_side: str | None = None,
         n_threads: int | None = None,
+        cache: bool = True,
     ) -> Batch:
         """Encode texts, or pairs of texts. The ids are the engine's own.
 
@@ -132,6 +135,7 @@ class Tokenizer:
             max_length, truncation, truncation_side: Cut the rows as `Batch.truncate` does.
             padding, padding_side: True pads to the longest row, an integer to that width.
             n_threads: Threads for tokmap's kernels, also when columns are computed later.
+            cache: Send the engine each distinct chunk of text only once. Results are the same.
         """
         if n_threads is not None:
             thread_count(n_threads)
@@ -143,7 +147,10 @@ class Tokenizer:
         packed = pack_texts(texts if pairs is None else _interleave(texts, pairs), *names)
         template = self._backend.template(pairs is not None, bool(add_special_tokens))
         try:
-            ids = self._backend.encode(packed, bool(split_special_tokens), n_threads)
+            if cache and self._cache and not split_special_tokens:
+                ids = self._cache.encode(packed, n_threads)
+            else:
+                ids = self._backend.encode(packed, bool(split_special_tokens), n_threads)
         except UnencodableText as refusal:
             row, sequence = divmod(refusal.index, len(names))
             raise InputError(f"row {row} of {names[sequence]}: {refusal.cause}") from None

@@ -1,0 +1,132 @@
+"""Texts to ids, spans and words. Run under both generations of `tokenizers`."""
+
+import pickle
+import random
+import string
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import tokenizers
+
+import tokmap
+from benchmarks.peers import MAIN_TOKENIZERS, engine_columns, engine_ids, read_columns
+from tests.support import (
+    OLD_ENGINE,
+    REFERENCE,
+    corpus,
+    engine,
+    needs_old_engine,
+    reference,
+    tokenizer_file,
+)
+
+for_main_tokenizers = pytest.mark.parametrize("name", MAIN_TOKENIZERS)
+for_both_corpora = pytest.mark.parametrize("language", ["en", "multi"])
+
+
+def fresh(name):
+    return pickle.loads(pickle.dumps(reference(name)))
+
+
+def peer(name, texts):
+    if OLD_ENGINE:
+        return {"0.23 with columns": partial(engine_columns, engine(name), texts)}
+    return {"1.0, ids only": partial(engine_ids, engine(name), texts)}
+
+
+@for_main_tokenizers
+@for_both_corpora
+def test_fresh_tokenizer(race, name, language):
+    texts = corpus(language)
+    target = 5 if OLD_ENGINE else 0.5 if name == "gpt2" else 1
+    race(
+        lambda tokenizer: read_columns(tokenizer.encode_batch(texts)),
+        peer(name, texts),
+        setup=partial(fresh, name),
+        target=target if language == "en" else None,
+        rounds=3,
+    )
+
+
+@for_main_tokenizers
+@for_both_corpora
+def test_second_pass(race, name, language):
+    texts, tokenizer = corpus(language), fresh(name)
+    read_columns(tokenizer.encode_batch(texts))
+    race(
+        lambda: read_columns(tokenizer.encode_batch(texts)),
+        peer(name, texts),
+        beside={"tokmap, ids only": lambda: tokenizer.encode_batch(texts).ids},
+        target=40 if OLD_ENGINE and language == "en" else None,
+        rounds=3,
+    )
+
+
+@needs_old_engine
+@for_main_tokenizers
+def test_without_cache(race, name):
+    texts = corpus("en")
+    race(
+        lambda: read_columns(reference(name).encode_batch(texts, cache=False)),
+        peer(name, texts),
+        target=1,
+        rounds=2,
+    )
+
+
+def random_texts():
+    rng = random.Random(0)
+    letters = string.ascii_letters + string.digits + " " * 9
+    return ["".join(rng.choices(letters, k=400)) for _ in range(2500)]
+
+
+@pytest.mark.parametrize("name", REFERENCE)
+@pytest.mark.parametrize("kind", ["random", "multi"])
+def test_cache_is_never_a_burden(race, name, kind):
+    """Both sides are freshly loaded: the engines have caches of their own."""
+    texts, spare = random_texts() if kind == "random" else corpus("multi")[::2], [fresh(name)]
+
+    def load_both():
+        spare[0] = fresh(name)
+        return fresh(name)
+
+    race(
+        lambda tokenizer: tokenizer.encode_batch(texts),
+        {"cache=False": lambda: spare[0].encode_batch(texts, cache=False)},
+        setup=load_both,
+        target=round(1 / 1.1, 2),
+        rounds=3,
+    )
+
+
+@pytest.mark.parametrize("columns", ["ids", "all"])
+def test_thousand_short_texts_one_by_one(race, columns):
+    text = "The old man the boats, and the horse raced past the barn fell."
+    tokenizer, theirs = reference("bert"), engine("bert")
+
+    def ours():
+        for _ in range(1000):
+            encoding = tokenizer.encode(text)
+            _ = encoding.ids if columns == "ids" else (encoding.char_spans, encoding.word_ids)
+
+    race(ours, {"tokenizers": lambda: [theirs.encode(text).ids for _ in range(1000)]})
+
+
+@for_main_tokenizers
+def test_load(race, name):
+    path = tokenizer_file(name)
+
+    def theirs():
+        loaded = tokenizers.Tokenizer.from_file(path)
+        return loaded if OLD_ENGINE else loaded.compile()
+
+    race(partial(tokmap.load, path), {"tokenizers": theirs}, rounds=3)
+
+
+def test_import(race):
+    def importing(module):
+        return partial(subprocess.run, [sys.executable, "-c", f"import {module}"], check=True)
+
+    race(importing("tokmap"), {"numpy": importing("numpy")}, rounds=10)

@@ -1,0 +1,42 @@
+"""Ten times the work should take at most ten times the time and the peak memory."""
+
+import pickle
+import tracemalloc
+
+import pytest
+
+from benchmarks.peers import MAIN_TOKENIZERS, read_columns
+from tests.support import corpus, reference
+
+SIZE = 100_000
+SHAPES = {
+    "rows": lambda times: corpus("en")[: 1000 * times],
+    "one text": lambda times: [" ".join(corpus("en"))[: SIZE * times]],
+    "no whitespace": lambda times: ["".join("".join(corpus("en")).split())[: SIZE * times]],
+    "marks": lambda times: ["e" + "\u0301\u0323" * (SIZE * times // 4)],
+    "spaces": lambda times: [" " * (SIZE * times)],
+    "one letter": lambda times: ["a" * (SIZE * times)],
+    "unknown": lambda times: ["\U00013000" * (SIZE * times // 4)],
+}
+
+
+@pytest.mark.parametrize("name", MAIN_TOKENIZERS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_ten_times_the_work(race, record, name, shape):
+    """The ratio is ten small runs over one large: 1 is linear, and more is better."""
+    small, large = SHAPES[shape](1), SHAPES[shape](10)
+    tokenizer = pickle.loads(pickle.dumps(reference(name)))
+
+    def run(texts):
+        return read_columns(tokenizer.encode_batch(texts).windows(512, 64))
+
+    def peak_per_byte(texts):
+        tracemalloc.start()
+        run(texts)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak / sum(len(text.encode()) for text in texts)
+
+    repeats = round(sum(map(len, large)) / sum(map(len, small)))
+    race(lambda: run(large), {"small runs": lambda: [run(small) for _ in range(repeats)]}, rounds=3)
+    record(small_peak_per_byte=peak_per_byte(small), large_peak_per_byte=peak_per_byte(large))

@@ -1,0 +1,22 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tokmap._kernels.key_table import KeyTable
+
+_Array = NDArray[Any]
+
+class Cutter:
+    def __init__(self, rule: Any) -> None: ...
+    def split_long(self, offsets: _Array, text: _Array, size: int) -> _Array: ...
+    def assemble(
+        self,
+        known: KeyTable,
+        entries: _Array,
+        long_ids: _Array,
+        offsets: _Array,
+        text: _Array,
+        missing: KeyTable,
+        id_offsets: _Array,
+        ids: _Array,
+    ) -> None: ...

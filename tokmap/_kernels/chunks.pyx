@@ -1,0 +1,127 @@
+"""Texts cut into chunks that an engine encodes independently, and rows put together from them."""
+
+import numpy as np
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
+from libc.string cimport memcpy
+
+from .buffers cimport first_byte
+from .key_table cimport KeyTable, find_key
+from .utf8 cimport code_point, is_continuation, is_whitespace
+
+
+cdef enum:
+    # An entry is a count and that many ids or, for more, a count and where they are.
+    INLINE_IDS = 3
+    # Spaces are listed a stretch at a time, which takes no branch per byte.
+    STRETCH = 2048
+
+
+cdef inline bint is_inert(uint32_t code, uint32_t marker) noexcept nogil:
+    # No blank, and none of the signs that form one grapheme with a space after them.
+    return 0xA0 < code < 0x10000 and code != marker and not (
+        is_whitespace(code) or 0x600 <= code <= 0x605 or 0x890 <= code <= 0x891
+        or code in (0x6DD, 0x70F, 0x8E2, 0xD4E, 0x180E)
+    )
+
+
+@cython.final
+cdef class Cutter:
+    """A `ChunkRule` at work."""
+
+    cdef uint8_t may_end[256]
+    cdef uint8_t may_start[256]
+    cdef uint32_t marker
+    cdef int64_t dropped
+
+    def __init__(self, rule):
+        memcpy(self.may_end, first_byte(rule.may_end), 256)
+        memcpy(self.may_start, first_byte(rule.may_start), 256)
+        self.marker = ord(rule.marker) if rule.marker else 0
+        self.dropped = rule.drops_space
+
+    cdef inline bint cuts_at(self, const uint8_t* text, int64_t space) noexcept nogil:
+        # The space has a byte on either side.
+        cdef int64_t before = space - 1
+        if not self.may_end[text[before]] & self.may_start[text[space + 1]]:
+            return False
+        if (text[before] | text[space + 1]) < 0x80:
+            return True
+        while is_continuation(text[before]):
+            before -= 1
+        return (text[before] < 0x80 or is_inert(code_point(text + before), self.marker)) and (
+            text[space + 1] < 0x80 or is_inert(code_point(text + space + 1), self.marker)
+        )
+
+    def split_long(self, const int64_t[::1] offsets, const uint8_t[::1] text, int64_t size):
+        """The flat positions of spaces that cut the texts into parts of about `size` bytes."""
+        cdef const uint8_t* data = first_byte(text)
+        cdef int64_t row, at, count = 0
+        found = np.empty(text.shape[0] // size + 1, np.int64)
+        cdef int64_t[::1] cuts = found
+        with nogil:
+            for row in range(offsets.shape[0] - 1):
+                at = offsets[row] + size
+                while at < offsets[row + 1] - 1:
+                    if data[at] == 0x20 and self.cuts_at(data, at):
+                        cuts[count] = at
+                        count += 1
+                        at += size
+                    else:
+                        at += 1
+        return found[:count]
+
+    def assemble(
+        self,
+        KeyTable known,
+        const int32_t[:, ::1] entries,
+        const int32_t[::1] long_ids,
+        const int64_t[::1] offsets,
+        const uint8_t[::1] text,
+        KeyTable missing,
+        int64_t[::1] id_offsets,
+        int32_t[::1] ids,
+    ):
+        """Write each text's ids, and collect the chunks that are not known.
+
+        The ids are whole only if none is missing and `id_offsets` stays `INLINE_IDS` short of the
+        room in `ids`.
+        """
+        cdef const uint8_t* data = first_byte(text)
+        cdef const uint8_t* row_text
+        cdef const int32_t* entry
+        cdef int32_t ends[STRETCH + 1]
+        cdef int64_t row, size, start, stretch, at, count, i, written = 0
+        cdef int64_t room = ids.shape[0] - INLINE_IDS
+        cdef int32_t number
+        id_offsets[0] = 0
+        with nogil:
+            for row in range(offsets.shape[0] - 1):
+                row_text, size = data + offsets[row], offsets[row + 1] - offsets[row]
+                start = stretch = 0
+                while stretch < size:
+                    count = 0
+                    for at in range(max(stretch, 1), min(stretch + STRETCH, size - 1)):
+                        ends[count] = <int32_t>at
+                        count += row_text[at] == 0x20
+                    stretch += STRETCH
+                    ends[count] = <int32_t>size
+                    for i in range(count + (stretch >= size)):
+                        at = ends[i]
+                        if i < count and not self.cuts_at(row_text, at):
+                            continue
+                        number = find_key(known, row_text + start, <int32_t>(at - start))
+                        if number < 0:
+                            missing.add(row_text + start, <int32_t>(at - start))
+                        else:
+                            entry = &entries[number, 0]
+                            if written + entry[0] > room:
+                                pass
+                            elif entry[0] <= INLINE_IDS:
+                                memcpy(&ids[written], entry + 1, INLINE_IDS * 4)
+                            else:
+                                memcpy(&ids[written], &long_ids[entry[1]], entry[0] * <size_t>4)
+                            written += entry[0]
+                        start = at + self.dropped
+                id_offsets[row + 1] = written

@@ -1,0 +1,208 @@
+"""Sends the engine each distinct chunk of text once."""
+
+import os
+import threading
+from itertools import filterfalse, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from tokmap._kernels.chunks import Cutter
+from tokmap._kernels.key_table import KeyTable
+from tokmap._threads import run_over_rows, thread_count
+from tokmap.backends.protocol import Backend, ChunkRule, UnencodableText
+from tokmap.text.ragged import Array, Ragged, gather_runs, offsets_of
+from tokmap.text.texts import Texts
+
+# The table is emptied when a block leaves it larger than this.
+MAX_BYTES = 64 << 20
+# Under this many bytes, one call to the engine is as quick as the cache.
+MIN_CALL_BYTES = 1 << 10
+# A long text is cut into parts, and texts go through the cache a block at a time.
+PART_BYTES, MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 1 << 16, 1 << 16, 1 << 23
+MIN_TASK_BYTES = 1 << 16
+CHUNKS_PER_STRING = 64
+INLINE_IDS = 3
+
+# Costs, in bytes that the engine could have encoded instead: of one more chunk, and of looking
+# one byte up. The cache may lose one byte in PATIENCE on text that does not repeat.
+CHUNK_COST, LOOKUP_COST, PATIENCE = 8, 0.15, 30
+
+
+class _Lookup(NamedTuple):
+    ids: Ragged
+    missing: KeyTable
+
+
+class _Table:
+    """Each known chunk's ids."""
+
+    def __init__(self) -> None:
+        self.keys = KeyTable()
+        self.entries = np.empty((0, 1 + INLINE_IDS), np.int32)
+        self.long_ids, self.long_count = np.empty(0, np.int32), 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.entries.nbytes + self.long_ids.nbytes
+
+    def add(self, chunks: Ragged, ids: Ragged) -> None:
+        lengths = ids.lengths
+        is_long = lengths > INLINE_IDS
+        long_ids = ids.take(np.flatnonzero(is_long))
+        entries = np.empty((len(ids), 1 + INLINE_IDS), np.int32)
+        entries[:, 0] = lengths
+        entries[:, 1:] = np.append(ids.values, 0).take(
+            ids.offsets[:-1, None] + np.arange(INLINE_IDS), mode="clip"
+        )
+        entries[is_long, 1] = self.long_count + long_ids.offsets[:-1]
+        self.long_ids = _put(self.long_ids, self.long_count, long_ids.values)
+        self.long_count += len(long_ids.values)
+        self.entries = _put(self.entries, self.keys.count, entries)
+        # Last, so that an interrupt leaves no key without its ids.
+        self.keys.add_all(chunks.offsets, chunks.values)
+
+
+def _put(array: Array, start: int, values: Array) -> Array:
+    stop = start + len(values)
+    if stop > len(array):
+        grown = np.empty((max(stop, 2 * len(array)), *array.shape[1:]), array.dtype)
+        grown[:start] = array[:start]
+        array = grown
+    array[start:stop] = values
+    return array
+
+
+class ChunkCache:
+    """Gives exactly the engine's ids. It steps aside for text on which it would be slower."""
+
+    def __init__(self, backend: Backend, rule: ChunkRule) -> None:
+        self._backend, self._rule, self._cutter = backend, rule, Cutter(rule)
+        self._table, self._lock, self._process = _Table(), threading.Lock(), os.getpid()
+        # A block that would be a loss is refused, and the next is tried once that much is saved.
+        self._credit = self._price = 0.0
+        self._pays = False
+
+    def encode(self, texts: Texts, n_threads: int | None) -> Ragged:
+        if len(texts.utf8.values) < MIN_CALL_BYTES:
+            return self._backend.encode(texts, False, n_threads)
+        if self._process != os.getpid():
+            # A thread that held the lock at the fork is gone, and may have left its work half done.
+            if self._lock.locked():
+                self._table, self._lock = _Table(), threading.Lock()
+            self._process = os.getpid()
+        parts, first_parts = self._split_long(texts)
+        try:
+            ids = self._encode_blocks(parts, n_threads)
+        except UnencodableText:
+            # Only the engine on the whole texts can say which of them it was.
+            return self._backend.encode(texts, False, n_threads)
+        return ids if first_parts is None else Ragged(ids.offsets[first_parts], ids.values)
+
+    def _split_long(self, texts: Texts) -> tuple[Texts, Array | None]:
+        """Parts keep the table, the engine's memory and the wait for Ctrl-C small."""
+        utf8 = texts.utf8
+        cuts = self._cutter.split_long(utf8.offsets, utf8.values, PART_BYTES)
+        if not len(cuts):
+            return texts, None
+        first_parts = np.arange(len(utf8.offsets)) + np.searchsorted(cuts, utf8.offsets)
+        bounds = np.sort(np.concatenate([utf8.offsets, cuts]))
+        if not self._rule.drops_space:
+            return Texts(Ragged(bounds, utf8.values)), first_parts
+        starts = bounds + 1
+        starts[first_parts] -= 1
+        offsets = offsets_of(bounds[1:] - starts[:-1])
+        return Texts(Ragged(offsets, gather_runs(utf8.values, starts[:-1], offsets))), first_parts
+
+    def _encode_blocks(self, texts: Texts, n_threads: int | None) -> Ragged:
+        offsets, start, done = texts.utf8.offsets, 0, []
+        trial_bytes = min(max(int(offsets[-1]) // 8, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
+        while start < len(texts):
+            debt = self._price - self._credit
+            # In debt, the engine gets as much as pays it off.
+            size = MAX_BLOCK_BYTES if self._pays else max(trial_bytes, int(debt * PATIENCE))
+            stop = min(int(np.searchsorted(offsets, offsets[start] + size)), len(texts))
+            ids = None
+            if debt <= 0:
+                with self._lock:
+                    ids = self._encode_cached(texts.utf8.slice(start, stop), n_threads)
+            done += ids or [self._backend.encode(texts.slice(start, stop), False, n_threads)]
+            earned = int(offsets[stop] - offsets[start]) / PATIENCE
+            self._credit = min(self._credit + earned, max(self._price, MIN_BLOCK_BYTES))
+            self._pays, start = bool(ids), stop
+        return Ragged.concat(done)
+
+    def _encode_cached(self, block: Ragged, n_threads: int | None) -> list[Ragged] | None:
+        found = self._look_up(block, n_threads)
+        self._price = 0
+        if any(part.missing.count for part in found):
+            missing = found[0].missing
+            for part in found[1:]:
+                missing.add_all(*part.missing.keys())
+            size = len(block.values)
+            loss = missing.text_size + CHUNK_COST * missing.count + (2 * LOOKUP_COST - 1) * size
+            if loss > self._credit:
+                self._credit, self._price = self._credit - LOOKUP_COST * size, loss
+                return None
+            self._credit -= max(loss, 0)
+            chunks = Ragged(*missing.keys())
+            self._table.add(chunks, self._encode_chunks(chunks, n_threads))
+            found = self._look_up(block, n_threads)
+            if self._table.nbytes > MAX_BYTES:
+                self._table = _Table()
+        return [part.ids for part in found]
+
+    def _look_up(self, block: Ragged, n_threads: int | None) -> list[_Lookup]:
+        table = self._table
+        known = (table.keys, table.entries, table.long_ids)
+
+        def look_up(start: int, stop: int) -> _Lookup:
+            offsets, id_offsets = (
+                block.offsets[start : stop + 1],
+                np.empty(stop - start + 1, np.int64),
+            )
+            # Pages of this that are not written cost nothing.
+            room = int(offsets[-1] - offsets[0]) + stop - start
+            while True:
+                ids, missing = np.empty(room + INLINE_IDS, np.int32), KeyTable()
+                self._cutter.assemble(*known, offsets, block.values, missing, id_offsets, ids)
+                if id_offsets[-1] <= room or missing.count:
+                    return _Lookup(Ragged(id_offsets, ids[: id_offsets[-1]]), missing)
+                room = int(id_offsets[-1])
+
+        grain = max(len(block.values) // (2 * thread_count(n_threads)), MIN_TASK_BYTES)
+        return run_over_rows(look_up, block.offsets, grain, n_threads)
+
+    def _encode_chunks(self, chunks: Ragged, n_threads: int | None) -> Ragged:
+        texts = Texts(chunks)
+        if not self._rule.marks_only_first:
+            return self._encode_together(texts, n_threads)
+        is_later = chunks.values[chunks.offsets[:-1]] == ord(" ")
+        later, first = np.flatnonzero(is_later), np.flatnonzero(~is_later)
+        ids = [
+            self._encode_together(texts.take(later), n_threads),
+            self._backend.encode(texts.take(first), False, n_threads),
+        ]
+        return Ragged.concat(ids).take(np.argsort(np.concatenate([later, first])))
+
+    def _encode_together(self, chunks: Texts, n_threads: int | None) -> Ragged:
+        """Many to a string, an added token after each: the engine's cost per string is high."""
+        separators = self._rule.separators
+        separator = next(filterfalse(chunks.contains, islice(separators, 4)), None)
+        if separator is not None and len(chunks):
+            ids = self._backend.encode(_join(chunks.utf8, separator), False, n_threads).values
+            is_end = ids == separators[separator]
+            ends = np.flatnonzero(is_end)
+            if len(ends) == len(chunks):
+                return Ragged(np.append(0, ends - np.arange(len(ends))), ids[~is_end])
+        return self._backend.encode(chunks, False, n_threads)
+
+
+def _join(chunks: Ragged, separator: str) -> Texts:
+    ending = np.frombuffer(separator.encode(), np.uint8)
+    starts, lengths = np.empty((2, len(chunks), 2), np.int64)
+    starts[:, 0], lengths[:, 0] = chunks.offsets[:-1], chunks.lengths
+    starts[:, 1], lengths[:, 1] = len(chunks.values), len(ending)
+    offsets = offsets_of(lengths.ravel())
+    joined = gather_runs(np.concatenate([chunks.values, ending]), starts.ravel(), offsets)
+    return Texts(Ragged(np.append(offsets[: -1 : 2 * CHUNKS_PER_STRING], offsets[-1]), joined))
