@@ -1,5 +1,6 @@
 """Runs a Hugging Face model once, for `tokmap attention`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,13 +22,24 @@ def in_one_line(failure: str) -> Iterator[None]:
 
 def model_attentions(name: str, source: Batch, target: Batch | None) -> Any:
     """One `(1, H, Tq, Tk)` tensor per layer: the source's on itself, or the target's on it."""
+    for role, batch in (("text", source), ("target", target)):
+        if batch is not None and not len(batch.word_spans):
+            raise InputError(f"the {role} has no words, so there is no attention to show")
     transformers = import_extra("transformers", "models")
     torch = import_extra("torch", "models")
-    transformers.logging.set_verbosity_error()  # a missing or unused head is no news here
+    transformers.logging.set_verbosity_error()  # or it lists every unused weight
     transformers.logging.disable_progress_bar()
     with in_one_line(f"cannot load the model {name}"):
-        model = transformers.AutoModel.from_pretrained(
-            name, attn_implementation="eager", dtype=torch.float32, trust_remote_code=False
+        model, report = transformers.AutoModel.from_pretrained(
+            name,
+            attn_implementation="eager",
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if untrained := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        print(
+            f"tokmap: {name} lacks weights such as {untrained[0]}: they are random", file=sys.stderr
         )
     config = model.config
     if target is not None and not config.is_encoder_decoder:

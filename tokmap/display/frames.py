@@ -10,6 +10,7 @@ from tokmap._arguments import check_choice
 from tokmap._errors import InputError, import_extra
 from tokmap.batch.batch import Batch
 from tokmap.display.arguments import host_array
+from tokmap.display.characters import counted
 from tokmap.text.ragged import Array
 
 if TYPE_CHECKING:
@@ -68,8 +69,9 @@ def flat_values(name: str, given: Any, level: str, counts: Array) -> Array:
     """One value per item, from packed values, a padded matrix or a list per row."""
     if isinstance(given, list | tuple) and len(given) == len(counts):
         rows = [host_array(name, row) for row in given]
-        if rows and [row.shape for row in rows] == [(count,) for count in counts]:
-            return np.concatenate([row for row in rows if len(row)] or rows)
+        if len({row.shape for row in rows}) > 1:
+            return joined_rows(name, rows, level, counts)
+        given = rows
     array = host_array(name, given)
     packed, padded = (int(counts.sum()),), (len(counts), int(counts.max(initial=0)))
     if array.shape == packed:
@@ -86,3 +88,14 @@ def flat_values(name: str, given: Any, level: str, counts: Array) -> Array:
     raise InputError(
         f"{name} has shape {array.shape}, but one value per {level} has shape {shapes}{advice}"
     )
+
+
+def joined_rows(name: str, rows: list[Array], level: str, counts: Array) -> Array:
+    for index, (row, count) in enumerate(zip(rows, counts.tolist(), strict=True)):
+        if row.shape != (count,):
+            raise InputError(
+                f"row {index} of {name} has shape {row.shape}, "
+                f"but that row has {counted(count, level)}"
+            )
+    # An empty list is an array of floats, which would change the column's type.
+    return np.concatenate([row for row in rows if len(row)])

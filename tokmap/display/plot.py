@@ -63,6 +63,7 @@ def plot_attention(
     bar = ax.figure.colorbar(image, ax=ax, shrink=0.8, fraction=0.05)
     bar.ax.spines[:].set_visible(False)
     ax.spines[:].set_color("0.85")
+    ax.set_facecolor("0.85")  # shows through where a value is NaN
     ax.tick_params(length=0)
     label_axes(ax, queries.labels(row), keys.labels(row))
     return ax

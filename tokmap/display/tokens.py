@@ -95,14 +95,14 @@ def sequence_html(
             start, *rest = run
             piece = flowing(text[start : min(start + 1 + len(rest), end)])
             pieces += [chip(tokens[at], tooltip(encoding, tokens, [at])) for at in ahead]
-            pieces.append(coloured(piece, over, tooltip(encoding, tokens, over)) if over else piece)
+            pieces.append(coloured(piece, encoding, tokens, over) if over else piece)
         content = "".join(pieces)
         yield f'<span class="word">{content}</span>' if word >= 0 else content
     if end < whole_end:
         yield note(" … ")
 
 
-def coloured(content: str, positions: list[int], title: str) -> str:
+def coloured(content: str, encoding: Encoding, tokens: list[str], positions: list[int]) -> str:
     """A character that several tokens share gets a stripe for each."""
     share = 100 / len(positions)
     stripes = ",".join(
@@ -110,4 +110,8 @@ def coloured(content: str, positions: list[int], title: str) -> str:
         for index, position in enumerate(positions)
     )
     paint = f"linear-gradient(90deg,{stripes})" if share < 100 else stripes.split()[0]
-    return f'<span class="token" style="background:{paint}" title="{title}">{content}</span>'
+    is_unknown = encoding._columns.vocabulary.roles.unk in encoding.ids[positions].tolist()
+    # GPT-2's end token has the unknown's role too.
+    kind = "token unknown" if is_unknown and not encoding.special_mask[positions[0]] else "token"
+    title = tooltip(encoding, tokens, positions)
+    return f'<span class="{kind}" style="background:{paint}" title="{title}">{content}</span>'

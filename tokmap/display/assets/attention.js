@@ -65,6 +65,7 @@ function paint(canvas, matrix, firstColumn, columns, ramp, peak) {
     }
   }
   Object.assign(canvas, { width: columns, height: queries.length });
+  canvas.classList.toggle("small", columns < canvas.clientWidth);
   canvas.getContext("2d").putImageData(image, 0, 0);
 }
 
@@ -82,7 +83,7 @@ function showHead() {
   paint(element("weights"), matrix, 0, keys.length, BLUES, peak);
   paint(element("special"), matrix, keys.length, 1, ORANGES, 1);
   element("peak").textContent = percent(peak);
-  const name = (noun, index) => (index === MEAN ? `all ${noun}s` : `${noun} ${index}`);
+  const name = (noun, index) => (index === MEAN ? `mean of ${noun}s` : `${noun} ${index}`);
   const shares = queries.map((_, query) => matrix[query * width + keys.length]).filter(isFinite);
   const share = shares.reduce((sum, each) => sum + each, 0) / shares.length;
   element("summary").textContent =
@@ -147,6 +148,7 @@ for (const [id, firstColumn, columns] of [["weights", 0, keys.length], ["special
   canvas.onpointermove = canvas.onpointerdown = ({ offsetX, offsetY }) => {
     const column = Math.min(Math.max(Math.floor(offsetX / cell), 0), columns - 1);
     pointAt(Math.floor(offsetY / cell), firstColumn + column);
+    canvas.title = element("readout").textContent; // which a long map scrolls out of sight
   };
 }
 element("text").onpointerover = ({ target }) => {

@@ -1,0 +1,85 @@
+import re
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.support import model, reference, source
+from tokmap.cli import app
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+BERT = "distilbert/distilbert-base-uncased"
+
+
+def attention(*arguments):
+    return CliRunner().invoke(app, ["attention", *map(str, arguments)])
+
+
+def printed_rows(result):
+    assert (result.exit_code, result.stderr) == (0, "")
+    rows = re.findall(r"(?m)^\d (\S+)([ \d]+)$", result.stdout)
+    return [word for word, _ in rows], np.array([cells.split() for _, cells in rows], int)
+
+
+def test_an_encoder(tmp_path):
+    page = tmp_path / "page.html"
+    result = attention("Tokenize it", "--model", BERT, "--layer", 1, "--head", 3, "--html", page)
+    inputs = reference("bert").encode_batch(["Tokenize it"]).model_inputs("pt")
+    with torch.no_grad():
+        tokens = model(BERT)(**inputs, output_attentions=True).attentions[1][0, 3].numpy()
+    by_key = np.stack([tokens[:, keys].sum(-1) for keys in ([1, 2], [3], [0, 4])], -1)
+    expected = 100 * np.stack([by_key[1:3].mean(0), by_key[3]])
+    words, percents = printed_rows(result)
+    assert words == ["Tokenize", "it"]
+    np.testing.assert_allclose(percents, expected, atol=0.501)
+    assert f"{expected[:, 2].mean():.1f}% of it went to special tokens" in result.stdout
+    assert '"layers": 6, "heads": 12' in page.read_text("utf-8")
+
+
+def test_a_decoder():
+    result = attention("The old man", "-m", source("pythia"))
+    _, percents = printed_rows(result)
+    assert percents[0].tolist() == [100, 0, 0]
+    assert not np.triu(percents, 1).any()
+    assert "no special tokens" in result.stdout
+
+
+def test_an_encoder_decoder():
+    text = "translate English to German: small house"
+    words, percents = printed_rows(attention(text, "-m", source("t5")))
+    assert (words[-1], percents.shape) == ("house", (7, 8))
+    words, percents = printed_rows(attention(text, "-m", source("t5"), "--target", "kleines Haus"))
+    assert words == ["kleines", "Haus"]
+    assert percents[:, 5:7].argmax(1).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([" "], "the text has no words"),
+        (["a " * 600], "has 602 tokens, but .* at most 512: pass --max-length"),
+        (["a", "--layer", 6], "no layer 6: they run from 0 to 5"),
+        (["a", "--target", "b"], "needs an encoder-decoder model"),
+        (["a", "--html", "absent/page.html"], "cannot write absent.page.html"),
+        (["He gazed", "-t", source("gpt2")], "cannot run on these"),
+    ],
+)
+def test_a_failure_is_one_line(arguments, cause):
+    result = attention(*arguments, "-m", BERT)
+    assert result.exit_code == 1
+    assert re.fullmatch(f"tokmap: .*{cause}.*\n", result.stderr)
+
+
+def test_a_folder_without_a_model(tmp_path):
+    result = attention("a", "-m", tmp_path, "-t", BERT)
+    assert re.fullmatch("tokmap: cannot load the model .*\n", result.stderr)
+
+
+def test_missing_weights_are_reported(tmp_path):
+    config = transformers.DistilBertConfig(dim=8, hidden_dim=8, n_heads=2, n_layers=1)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    config.n_layers = 2
+    config.save_pretrained(tmp_path)
+    assert "layer.1" in attention("a", "-m", tmp_path, "-t", BERT).stderr
