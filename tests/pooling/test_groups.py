@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import tokmap
 from tests.pooling.definition import rngs, rows_of
-from tests.support import corpus, reference
+from tests.support import corpus, engine, needs_old_engine, reference
+from tokmap.pooling.spans import by_named_spans
+from tokmap.text.ragged import Ragged
 
 PIECES = ["don't", " ", "  ", "\n", 'so."', "unaffable", "中文", "é", "\ufffd", "[SEP]", "a", "🙂"]
 texts = st.lists(st.sampled_from(PIECES), max_size=7).map("".join)
@@ -185,17 +187,22 @@ def test_labels_and_word_ids(options, labels, word_ids):
 
 
 def test_words_are_numbered_both_in_their_text_and_in_the_row():
-    batch = reference("bert").encode_batch(
-        ["a b"], ["c d e f"], max_length=7, truncation="only_second", truncation_side="left"
-    )
-    groups = batch.groups(rest="keep")
-    assert groups.labels(0) == ["[CLS]", "a", "b", "[SEP]", "e", "f", "[SEP]"]
-    assert groups.word_ids.tolist() == [[-1, 0, 1, -1, 2, 3, -1]]
-    assert groups.row_word_ids.tolist() == [[-1, 0, 1, -1, 2, 3, -1]]
-    second = batch.groups(sequence=1)
-    assert rows_of(second) == [[{4: 1}, {5: 1}]]
-    whole = reference("bert").encode_batch(["a b"], ["c d"]).groups(sequence=1)
-    assert (whole.word_ids.tolist(), whole.row_word_ids.tolist()) == ([[0, 1]], [[2, 3]])
+    windows = reference("bert").encode_batch(["a"], ["c d e f"]).windows(6)
+    groups = windows.groups(rest="keep")
+    assert groups.labels(1) == ["[CLS]", "a", "[SEP]", "e", "f", "[SEP]"]
+    assert groups.word_ids.tolist() == [[-1, 0, -1, 0, 1, -1], [-1, 0, -1, 2, 3, -1]]
+    assert groups.row_word_ids.tolist() == [[-1, 0, -1, 1, 2, -1]] * 2
+    second = windows.groups(sequence=1)
+    assert rows_of(second) == [[{3: 1}, {4: 1}]] * 2
+    assert second.word_ids.tolist() == [[0, 1], [2, 3]]
+    assert second.row_word_ids.tolist() == [[1, 2]] * 2
+
+
+@needs_old_engine
+def test_a_batch_without_texts_is_labelled_by_its_tokens():
+    batch = tokmap.from_hf([engine("bert").encode("unaffable man", "yes")])
+    assert batch.groups().labels(0) == ["una ##ffa ##ble", "man", "yes"]
+    assert batch.groups([[(4, 99)]], sequence=0).labels(0) == ["##ffa ##ble man"]
 
 
 def test_a_span_outside_a_cut_row_keeps_its_number():
@@ -206,9 +213,6 @@ def test_a_span_outside_a_cut_row_keeps_its_number():
 
 
 def test_several_spans_can_make_one_named_group():
-    from tokmap.pooling.spans import by_named_spans
-    from tokmap.text.ragged import Ragged
-
     batch = reference("bert").encode_batch(["a b c", "d"])
     spans = Ragged(np.array([0, 4, 5]), np.array([(0, 1), (2, 3), (4, 5), (4, 5), (0, 1)]))
     names = Ragged(np.array([0, 2, 4]), np.array(["odd", "even"] * 2, object))

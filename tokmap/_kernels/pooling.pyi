@@ -19,6 +19,7 @@ class CheckedPlan:
 
 class Job:
     lines: int
+    grain: int
     elements: int
     def __init__(
         self,

@@ -30,6 +30,11 @@ import numpy as np
 FORMATS = ("float16", "bfloat16", "float32", "float64")
 REDUCERS = ("sum", "mean", "max", "min", "absmax", "first", "last")
 
+cdef enum:
+    # A tile takes about 200 bytes and a few nanoseconds per token to lay out, for each task.
+    MOST_TILED_TOKENS = 1 << 16  # where there is a choice
+    LINES_PER_TILE = 128
+
 cdef bint HAS_AVX2 = avx2_is_available()
 
 
@@ -96,6 +101,7 @@ cdef class Job:
     cdef double fill
     cdef readonly Py_ssize_t lines  # the target's matrix rows, which `run` counts
     cdef readonly Py_ssize_t elements  # in the larger array, as a measure of the work
+    cdef readonly Py_ssize_t grain  # the fewest lines that are worth a task
 
     def __cinit__(
         self,
@@ -133,7 +139,7 @@ cdef class Job:
             )
         else:
             layout.columns = self.take_densest_axis()
-            if layout.columns.size >= LANES and (
+            if layout.columns.size >= LANES and plan.reach <= MOST_TILED_TOKENS and (
                 abs(layout.rows.source_stride) < abs(layout.columns.source_stride)
             ):
                 layout.rows, layout.columns = layout.columns, layout.rows
@@ -145,6 +151,7 @@ cdef class Job:
         )
         self.lines = self.target.len // self.target.itemsize // layout.columns.size
         self.elements = max(self.source.len, self.target.len) // self.target.itemsize
+        self.grain = LINES_PER_TILE if layout.column_groups.offsets else 1
         layout.matrices = self.lines // layout.rows.size // layout.texts.size
 
     def __dealloc__(self):

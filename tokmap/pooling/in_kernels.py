@@ -53,7 +53,7 @@ def run_jobs(jobs: Sequence[Job], n_threads: int | None) -> None:
         for job in jobs:
             job.run(0, job.lines)
         return
-    parts = -(-elements // TASK_ELEMENTS)
+    parts = min(-(-elements // TASK_ELEMENTS), -(-jobs[0].lines // jobs[0].grain))
 
     def task(index: int) -> None:
         job, part = jobs[index // parts], index % parts

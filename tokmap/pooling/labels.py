@@ -1,7 +1,5 @@
 """The text that stands for each group."""
 
-import itertools
-
 import numpy as np
 
 from tokmap.batch.batch import Batch
@@ -11,45 +9,62 @@ from tokmap.text.ragged import Array
 
 REST = "[rest]"
 
+# A sequence, and a span of its characters.
+Extent = list[int]
+
 
 def row_labels(
     batch: Batch, row: int, grouping: Grouping, plan: Plan, places: Array, rest: str
 ) -> list[str]:
+    asked = slice(*grouping.row_offsets[row : row + 2])
     first, stop = plan.row_offsets[row : row + 2]
+    offsets = plan.offsets[first : stop + 1].tolist()
+    # The groups asked for that each final group is made of. The rest has none.
     sources: list[list[int]] = [[] for _ in range(first, stop)]
-    for asked in range(*grouping.row_offsets[row : row + 2]):
-        sources[places[asked] - first].append(asked)
+    for source, place in enumerate((places[asked] - first).tolist()):
+        sources[place].append(source)
     encoding = batch[row]
     tokens = encoding.tokens
     texts = [strings[row] for strings in (batch.texts, batch.pairs) if strings is not None]
+    extents = source_extents(batch, row, grouping, asked)
 
-    def text_of(sequence: int, spans: Array) -> str:
-        return texts[sequence][spans[:, 0].min() : spans[:, 1].max()]
+    def text_of(parts: list[Extent]) -> str:
+        sequences, starts, stops = zip(*parts, strict=True)
+        text: str = texts[sequences[0]]
+        return text[min(starts) : max(stops)]
 
     def text_at(positions: Array) -> str:
         """Runs of neighbouring tokens as their text, and inserted tokens as themselves."""
-        sequences, spans = encoding.sequence_ids[positions], encoding.char_spans[positions]
-        breaks = (np.diff(positions) != 1) | (np.diff(sequences) != 0) | (sequences[1:] < 0)
-        bounds = sorted({0, *np.flatnonzero(breaks) + 1, len(positions)})
+        parts = np.column_stack([encoding.sequence_ids[positions], encoding.char_spans[positions]])
+        breaks = (np.diff(positions) != 1) | (np.diff(parts[:, 0]) != 0) | (parts[1:, 0] < 0)
         return " ".join(
-            tokens[positions[a]] if sequences[a] < 0 else text_of(sequences[a], spans[a:b])
-            for a, b in itertools.pairwise(bounds)
+            tokens[positions[run[0]]] if parts[run[0], 0] < 0 else text_of(parts[run].tolist())
+            for run in np.split(np.arange(len(positions)), np.flatnonzero(breaks) + 1)
+            if len(run)
         )
 
-    def label(group: int, asked: list[int]) -> str:
-        positions = plan.positions[plan.offsets[group] : plan.offsets[group + 1]]
-        if not asked and rest == "merge":
+    def label(group: int, made_of: list[int]) -> str:
+        if not made_of and rest == "merge":
             return REST
-        if grouping.names is not None and asked:
-            return " + ".join(grouping.names[asked])
-        if not asked or grouping.are_tokens or not texts:
-            return " ".join(tokens[position] for position in positions)
-        if grouping.spans is not None:
-            return text_of(grouping.spans[asked[0], 0], grouping.spans[asked, 1:])
-        if grouping.words is not None:
-            words = grouping.words[asked]
-            second = batch.row_word_offsets[row] + batch._columns.words().bounds[row, 0, 1]
-            return text_of(int(words[0] >= second), batch.word_spans[words])
-        return text_at(positions)
+        if made_of and grouping.names is not None:
+            return " + ".join(grouping.names[asked][made_of])
+        if made_of and extents and texts:
+            return text_of([extents[source] for source in made_of])
+        positions = plan.positions[offsets[group] : offsets[group + 1]]
+        if made_of and texts and not grouping.are_tokens:
+            return text_at(positions)
+        return " ".join(tokens[position] for position in positions.tolist())
 
-    return [label(first + index, asked) for index, asked in enumerate(sources)]
+    return [label(group, made_of) for group, made_of in enumerate(sources)]
+
+
+def source_extents(batch: Batch, row: int, grouping: Grouping, asked: slice) -> list[Extent]:
+    """Where the row's words or spans lie. Other kinds of group have no place of their own."""
+    extents: list[Extent] = []
+    if grouping.spans is not None:
+        extents = grouping.spans[asked].tolist()
+    elif grouping.words is not None:
+        words = grouping.words[asked]
+        second = batch.row_word_offsets[row] + batch._columns.words().bounds[row, 0, 1]
+        extents = np.column_stack([words >= second, batch.word_spans[words]]).tolist()
+    return extents
