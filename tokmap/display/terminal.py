@@ -11,9 +11,9 @@ from tokmap.display.attention import RowAttention
 from tokmap.display.characters import counted, shortened
 from tokmap.text.ragged import Array
 
-# Backgrounds among the 256 colours that every terminal has, from pale to strong.
-BLUES = [231, 195, 153, 117, 75, 33, 26, 19]
-ORANGES = [231, 230, 223, 222, 215, 208, 166, 130]
+# Backgrounds from pale to strong. rich finds the nearest on a terminal with fewer colours.
+BLUES = ["#ffffff", "#e3eef9", "#c2daf1", "#98c0e6", "#6ba2d8", "#3470b8", "#1d4e94", "#0c2354"]
+ORANGES = ["#ffffff", "#fdefdf", "#fbdcba", "#f8c68e", "#f2a959", "#c9690c", "#a85508", "#854205"]
 FIRST_DARK = 5
 MAX_LABEL = 16
 MIN_CELL, MAX_CELL = 4, 10
@@ -79,9 +79,9 @@ def column_heading(label: str, cell: int) -> str:
     return " " * (cell - cell_len(fitted)) + fitted
 
 
-def percent(value: float, peak: float, ramp: list[int], cell: int) -> tuple[str, str]:
+def percent(value: float, peak: float, ramp: list[str], cell: int) -> tuple[str, str]:
     if np.isnan(value):
         return "-".rjust(cell), "dim"
     level = round(min(max(value / peak, 0), 1) * (len(ramp) - 1))
-    ink = 231 if level >= FIRST_DARK else 16
-    return f"{100 * value:{cell}.0f}", f"color({ink}) on color({ramp[level]})"
+    ink = "#ffffff" if level >= FIRST_DARK else "#000000"
+    return f"{100 * value:{cell}.0f}", f"{ink} on {ramp[level]}"
