@@ -8,6 +8,7 @@ many as `out` holds, at least one, and returns how many there are.
 from libc.stdint cimport int16_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
+from .buffers cimport first_byte
 from .utf8 cimport char_width, code_point, is_continuation
 
 
@@ -31,10 +32,6 @@ cdef inline void add(
         edit = found.edits + 4 * found.count
         edit[0], edit[1], edit[2], edit[3] = piece, start, end, text
     found.count += 1
-
-
-cdef inline const uint8_t* first_byte(const uint8_t[::1] data) noexcept:
-    return &data[0] if data.shape[0] else <const uint8_t*>b""
 
 
 def find_literal(

@@ -182,7 +182,7 @@ class Replace(Decoder):
         self, pattern: str | re.Pattern[str], content: str, *, regex: bool = False
     ) -> None:
         if isinstance(pattern, re.Pattern):
-            flags = "".join(name for name in "imsx" if pattern.flags & getattr(re, name.upper()))
+            flags = "".join(name for name in "aimsx" if pattern.flags & getattr(re, name.upper()))
             written = (f"(?{flags})" if flags else "") + check_text("pattern", pattern.pattern)
             pattern, regex = from_python(written), True
         object.__setattr__(self, "pattern", check_text("pattern", pattern))

@@ -11,10 +11,13 @@ from tokmap._errors import InputError
 from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import Texts
 
-# A character class, an escape, the flags that open a group, or an anchor.
-_SYNTAX = re.compile(
-    r"\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]?|\\.|\(\?[a-z-]+[:)]|[$^]", re.DOTALL
-)
+# The `regex` package writes repeats out, at about a kilobyte each.
+MAX_UNROLLED = 200_000
+_CLASS_OR_ESCAPE = r"\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]?|\\."
+# Beside those: the flags that open a group, and anchors.
+_SYNTAX = re.compile(_CLASS_OR_ESCAPE + r"|\(\?[a-z-]+[:)]|[$^]", re.DOTALL)
+# Beside those: a call of a group, a repeat's least count, and any other character.
+_ATOMS = re.compile(_CLASS_OR_ESCAPE + r"|(\(\?(?:[R&]|P[>&]|[+-]?[0-9]))|\{([0-9]+)|.", re.DOTALL)
 _FROM_ONIGURUMA = {
     "^": r"(?:\A|(?<=\n)(?!\Z))",
     "$": r"(?=\n|\Z)",
@@ -59,9 +62,31 @@ def compile_pattern(pattern: str) -> Any:
         r"\\x\{([0-9a-fA-F]{1,8})\}|\\.", lambda m: rf"\U{m[1]:0>8}" if m[1] else m[0], pattern
     )
     try:
+        _check_cost(code_points)
         return regex.compile(_SYNTAX.sub(rewrite, code_points), regex.VERSION1)
     except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
-        raise InputError(f"{pattern!r:.200} is no valid regular expression: {error}") from None
+        raise InputError(f"{pattern!r:.200} is no usable regular expression: {error}") from None
+
+
+def _check_cost(pattern: str) -> None:
+    group_sizes, last_size = [0], 0
+    for atom in _ATOMS.finditer(pattern):
+        if atom[1]:
+            raise ValueError("recursion is not supported")
+        if atom[2]:
+            group_sizes[-1] -= last_size
+            last_size *= max(int(atom[2]), 1)
+        elif atom[0] == "(":
+            group_sizes.append(last_size := 0)
+        elif atom[0] == ")" and len(group_sizes) > 1:
+            last_size = group_sizes.pop()
+        elif atom[0] in ",}?+*":
+            continue
+        else:
+            last_size = 1
+        group_sizes[-1] += last_size
+        if group_sizes[-1] > MAX_UNROLLED:
+            raise ValueError("its repeats are too large")
 
 
 def find_matches(pattern: Any, pieces: Ragged) -> Array:
