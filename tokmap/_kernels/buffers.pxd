@@ -1,6 +1,5 @@
 """Scratch memory that grows, and pointers to arrays that may be empty."""
 
-cimport cython
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport realloc
 
@@ -22,6 +21,5 @@ cdef inline int reserve(Buffer* buffer, int64_t size) except -1 nogil:
     return 0
 
 
-@cython.boundscheck(False)
 cdef inline const uint8_t* first_byte(const uint8_t[::1] values) noexcept nogil:
-    return &values[0]
+    return &values[0] if values.shape[0] else <const uint8_t*>b""
