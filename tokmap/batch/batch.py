@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike
 
 from tokmap._arguments import check_choice
 from tokmap._errors import InputError, InputTypeError
+from tokmap._files import PathLike
 from tokmap.batch import cutting, matrices, padding, queries, selection, token_columns, word_rules
 from tokmap.batch.columns import Columns
 from tokmap.batch.encoding import Encoding
+from tokmap.batch.stored import files, tables
 from tokmap.batch.token_columns import TokenColumns, read_only
 from tokmap.text.ragged import Array
 from tokmap.text.texts import list_rows
@@ -35,6 +37,11 @@ class Batch(TokenColumns):
         if not isinstance(_columns, Columns):
             raise InputTypeError("a Batch is made by a Tokenizer, by from_hf or by Batch.load")
         self._columns, self._offsets = _columns, _columns.tokens.row_offsets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tokmap.batch.stored.pickles import reduce_batch
+
+        return reduce_batch(self._columns)
 
     def __len__(self) -> int:
         return len(self._columns)
@@ -247,6 +254,24 @@ class Batch(TokenColumns):
         from tokmap.display.frames import to_frame
 
         return to_frame(self, level, values)
+
+    def save(self, path: PathLike) -> None:
+        """Write one Arrow IPC file at exactly this path, replacing any old one atomically."""
+        files.save(self._columns, path)
+
+    @staticmethod
+    def load(path: PathLike) -> "Batch":
+        """Map a saved batch into memory. A cut, altered or foreign file is refused."""
+        return Batch(files.load(path))
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table` with a row for each row, which shares the columns' memory."""
+        return tables.to_table(self._columns)
+
+    @staticmethod
+    def from_arrow(table: Any) -> "Batch":
+        """The batch of a table from `to_arrow`, whose rows may have been selected or joined."""
+        return Batch(tables.from_table(table))
 
     def token_to_word(self, rows: ArrayLike, tokens: ArrayLike) -> Array:
         """Each token's first word, as in `row_word_ids`. Like all queries, it broadcasts."""

@@ -1,5 +1,6 @@
 """One row of a batch."""
 
+import operator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ class Encoding(TokenColumns):
         self._kept = slice(start, stop)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Encoding, (self._batch[self._row : self._row + 1], 0)
+        return operator.getitem, (self._batch[self._row : self._row + 1], 0)
 
     def __len__(self) -> int:
         return int(self._kept.stop - self._kept.start)

@@ -1,0 +1,91 @@
+"""From a batch's columns to the stored form."""
+
+import zlib
+
+import numpy as np
+
+from tokmap.batch.columns import Columns
+from tokmap.batch.sources import Sources
+from tokmap.batch.stored.layout import SIDES, Contents, Stored
+from tokmap.text.ragged import Ragged, as_bytes, no_spans, offsets_of
+from tokmap.text.texts import pack_texts
+from tokmap.text.words import TextWords
+
+
+def flatten(columns: Columns, with_links: bool) -> tuple[Contents, Stored]:
+    tokens, spans, sources = columns.tokens, columns.spans(), columns.sources
+    offsets = tokens.row_offsets
+    stored = {
+        "ids": [offsets, tokens.ids],
+        "type_ids": [offsets, tokens.type_ids],
+        "attention_mask": [offsets, tokens.attention_mask],
+        "special_mask": [offsets, columns.special().view(np.int8)],
+        "sequence_ids": [offsets, tokens.sequence_ids],
+        "char_spans": [offsets, spans.chars],
+        "byte_spans": [offsets, spans.bytes],
+        "source_rows": [columns.origins.source_rows],
+    }
+    for sequence, side in enumerate(SIDES[: tokens.sequences]):
+        stored.update((side + name, column) for name, column in _side(columns, sequence).items())
+    if with_links:
+        words = columns.words()
+        stored["word_ids"] = [offsets, words.ids]
+        stored["row_word_ids"] = [offsets, words.row_ids]
+        stored["word_spans"] = [words.row_offsets, words.spans]
+        stored["word_is_cut"] = [words.row_offsets, words.is_cut.view(np.int8)]
+        stored["word_tokens"] = [words.row_offsets, words.token_offsets, words.tokens()]
+        for sequence, side in enumerate(SIDES[: tokens.sequences]):
+            stored[f"{side}_word_range"] = [words.ranges[:, sequence].copy()]
+    return Contents(tokens.sequences, sources.has_texts, sources.messages is not None), stored
+
+
+def _side(columns: Columns, sequence: int) -> Stored:
+    """The columns of one sequence's texts, each text held by the first row that uses it."""
+    text_ids, sources = columns.origins.text_ids[:, sequence], columns.sources
+    _, firsts, which = np.unique(text_ids, return_index=True, return_inverse=True)
+    is_held = np.zeros(len(text_ids), bool)
+    is_held[firsts] = True
+    held, held_before = text_ids[is_held], offsets_of(is_held)
+    if len(held) != len(sources.texts) or (held != np.arange(len(held))).any():
+        sources = sources.take(held)
+
+    per_text, keys = _per_text(sources), held_before[firsts][which]
+    if not is_held.all():
+        # Keys must tell texts apart also once two batches' tables are joined.
+        mark = 0
+        for array in (array for column in per_text.values() for array in column):
+            mark = zlib.crc32(as_bytes(array).data, mark)
+        keys += mark << 31
+    return {
+        **{name: [offsets[held_before], *rest] for name, (offsets, *rest) in per_text.items()},
+        "_is_held": [is_held],
+        "_key": [keys],
+        "_skipped": [columns.origins.skipped[:, sequence].copy()],
+        "_edges": [columns.spans().edges[:, sequence].copy()],
+    }
+
+
+def _per_text(sources: Sources) -> Stored:
+    words, messages = sources.words(), sources.messages
+    lists = {
+        "": sources.texts.utf8,
+        "_typed_spans": sources.typed(),
+        "_word_spans": words.spans,
+        "_word_ranks": _ranks(words),
+    }
+    stored = {name: [rows.offsets, rows.values] for name, rows in lists.items()}
+    if messages is not None:
+        roles = pack_texts(messages.roles.values, "the roles").utf8
+        stored["_message_spans"] = [messages.spans.offsets, messages.spans.values]
+        stored["_message_roles"] = [messages.roles.offsets, roles.offsets, roles.values]
+    return stored
+
+
+def _ranks(words: TextWords) -> Ragged:
+    """The keys of the texts whose words go by rank, and none for the others."""
+    if not words.by_rank.any():
+        return no_spans(len(words.by_rank))
+    lengths = words.keys.lengths
+    return Ragged(
+        offsets_of(lengths * words.by_rank), words.keys.values[np.repeat(words.by_rank, lengths)]
+    )
