@@ -36,7 +36,9 @@ class Tokenizer:
         self._cache = _backend.chunk_rule and ChunkCache(_backend, _backend.chunk_rule)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._backend,)
+        from tokmap.tokenizer.pickles import reduce_tokenizer
+
+        return reduce_tokenizer(self._backend)
 
     def __repr__(self) -> str:
         return f"<Tokenizer: {self._backend.name}, {self.vocab_size} ids>"

@@ -1,0 +1,49 @@
+"""A pickled tokenizer is a call of `unpickle_tokenizer` on plain data. Never move or rename it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from tokmap._errors import InputError, import_extra
+from tokmap.backends.chess import ChessBpe, San, Uci
+from tokmap.backends.hf import HuggingFace, Settings
+from tokmap.backends.protocol import Backend
+from tokmap.backends.rwkv import Rwkv
+from tokmap.backends.tiktoken import Tiktoken
+from tokmap.batch.stored.layout import FORMAT_VERSION, check_version
+from tokmap.tokenizer.chess import ChessTokenizer
+from tokmap.tokenizer.tokenizer import Tokenizer
+
+ENGINES: dict[str, Any] = {
+    "tokenizers": HuggingFace,
+    "tiktoken": Tiktoken,
+    "rwkv": Rwkv,
+    "chess:uci": Uci,
+    "chess:san": San,
+    "chess:bpe": ChessBpe,
+}
+# The arguments of tiktoken.Encoding. Its own pickle is just a name, to be downloaded again.
+TIKTOKEN_FIELDS = ("pat_str", "mergeable_ranks", "special_tokens")
+
+
+def reduce_tokenizer(backend: Backend) -> tuple[Any, ...]:
+    kind, (*arguments,) = backend.__reduce__()
+    if isinstance(backend, HuggingFace):
+        arguments[1] = asdict(backend.settings)
+    elif isinstance(backend, Tiktoken):
+        fields = {name: getattr(arguments[0], f"_{name}") for name in TIKTOKEN_FIELDS}
+        arguments[0] = {"name": arguments[0].name, **fields}
+    engine = next(name for name, each in ENGINES.items() if each is kind)
+    state = {"format_version": FORMAT_VERSION, "engine": engine, "arguments": arguments}
+    return unpickle_tokenizer, (state,)
+
+
+def unpickle_tokenizer(state: dict[str, Any]) -> Tokenizer:
+    check_version(state["format_version"], "this pickled tokenizer")
+    kind, (*arguments,) = ENGINES.get(state["engine"]), state["arguments"]
+    if kind is None:
+        raise InputError(f"this tokmap has no engine {state['engine']!r} to unpickle: upgrade it")
+    if issubclass(kind, HuggingFace):
+        arguments[1] = Settings(**arguments[1])
+    elif kind is Tiktoken:
+        arguments[0] = import_extra("tiktoken", "tiktoken").Encoding(**arguments[0])
+    return (ChessTokenizer if kind is Uci else Tokenizer)(kind(*arguments))
