@@ -5,6 +5,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef enum { SUM, MEAN, MAX, MIN, ABSMAX, FIRST, LAST } Reducer;
 
@@ -151,8 +152,9 @@ AVX2 void avx2_tile_steps(Reducer reducer, const Step *steps, ptrdiff_t count) {
  * undo the gain, so the ends are streamed too. */
 AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) {
     const char *stop = from + size;
+    int word;
     avx2_prefetch(ahead, 2);
-#define STREAM_WORD (_mm_stream_si32((int *)to, _mm_cvtsi128_si32(_mm_loadu_si32(from))))
+#define STREAM_WORD (memcpy(&word, from, 4), _mm_stream_si32((int *)to, word))
     for (; from < stop && (uintptr_t)to % 32; from += 4, to += 4) STREAM_WORD;
     for (; stop - from >= 32; from += 32, to += 32) {
         _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
@@ -195,6 +197,37 @@ AVX2 void avx2_interleave(const void **lanes, float *tile, ptrdiff_t count, Ahea
     *ahead = cursor;
 }
 
+/* Widens and interleaves at once. It needs count >= 16. */
+AVX2 void avx2_interleave_halves(
+    int is_bfloat, const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
+    Ahead cursor = *ahead;
+    for (ptrdiff_t i = 0; i < count; i += 16) {
+        __m256i a[8], b[8];
+        if (i > count - 16) i = count - 16;
+        avx2_prefetch(&cursor, 4);
+        for (ptrdiff_t k = 0; k < 8; k++) {
+            a[k] = _mm256_loadu_si256((const __m256i *)((const uint16_t *)lanes[k] + i));
+        }
+        /* Three perfect shuffles leave columns k and k + 8 in b[k]. */
+#define SHUFFLE(from, to)                                               \
+    for (ptrdiff_t k = 0; k < 4; k++) {                                 \
+        to[2 * k] = _mm256_unpacklo_epi16(from[k], from[k + 4]);        \
+        to[2 * k + 1] = _mm256_unpackhi_epi16(from[k], from[k + 4]);    \
+    }
+        SHUFFLE(a, b) SHUFFLE(b, a) SHUFFLE(a, b)
+#undef SHUFFLE
+#define STORE(convert)                                                                          \
+    for (ptrdiff_t k = 0; k < 8; k++) {                                                         \
+        _mm256_storeu_ps(tile + 8 * (i + k), convert(_mm256_castsi256_si128(b[k])));            \
+        _mm256_storeu_ps(tile + 8 * (i + k + 8), convert(_mm256_extracti128_si256(b[k], 1)));   \
+    }
+        if (is_bfloat) STORE(avx2_from_bfloat)
+        else STORE(_mm256_cvtph_ps)
+#undef STORE
+    }
+    *ahead = cursor;
+}
+
 AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, Ahead *ahead) {
     float *rows[8];
     for (int k = 0; k < 8; k++) rows[k] = lanes[k];
@@ -220,6 +253,7 @@ AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, 
 #define avx2_stream(...) ((void)0)
 #define avx2_end_stream() ((void)0)
 #define avx2_interleave(...) ((void)0)
+#define avx2_interleave_halves(...) ((void)0)
 #define avx2_deinterleave(...) ((void)0)
 #endif
 #endif

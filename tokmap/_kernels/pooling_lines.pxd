@@ -11,6 +11,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from tokmap._kernels.pooling_loops cimport (
+    BFLOAT16,
     FIRST,
     FLOAT32,
     LANES,
@@ -23,6 +24,7 @@ from tokmap._kernels.pooling_loops cimport (
     Step,
     add_up,
     avx2_end_stream,
+    avx2_interleave_halves,
     avx2_stream,
     deinterleave,
     divide,
@@ -98,6 +100,12 @@ cdef struct Lane:
     int64_t entry  # which of the members it is, or -1 when it is all of them, already folded
 
 
+cdef struct Queue:
+    Py_ssize_t count
+    Lane lanes[LANES]
+    const void* values[LANES]
+
+
 # The buffers hold `real`s.
 cdef struct Worker:
     const Layout* layout
@@ -117,9 +125,8 @@ cdef struct Worker:
     Py_ssize_t group_count
     int64_t* empty_groups
     Py_ssize_t empty_count
-    Py_ssize_t waiting
-    Lane lanes[LANES]
-    const void* lane_values[LANES]
+    Queue reals
+    Queue halves_in_place  # rows of the source, to be widened on their way into the tile
     char* lane_inputs
     char* lane_outputs
     Py_ssize_t lane_stride
@@ -338,47 +345,63 @@ cdef inline void fold_lane(Worker* worker, Lane* lane, real* values, real fill) 
         finish_row(worker, lane.target, result, fill)
 
 
-cdef inline void flush(Worker* worker, real fill) noexcept nogil:
+cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
     """Reduce the columns of the waiting rows, and write what that completes."""
     cdef const Layout* layout = worker.layout
     cdef bint in_place = layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
     cdef real* tile = <real*>worker.tile
     cdef real* outputs[LANES]
-    cdef Py_ssize_t k
-    if worker.waiting == 0:
+    cdef Py_ssize_t k, width = worker.used_columns.count
+    if queue.count == 0:
         return
     for k in range(LANES):
         outputs[k] = <real*>(worker.lane_outputs + k * worker.lane_stride)
-        if k >= worker.waiting:
-            worker.lane_values[k] = worker.lane_values[0]
-        elif in_place and worker.lanes[k].entry < 0:
-            outputs[k] = <real*>worker.lanes[k].target
-    interleave(layout.avx2, worker.lane_values, tile, worker.used_columns.count, &worker.ahead)
+        if k >= queue.count:
+            queue.values[k] = queue.values[0]
+        elif in_place and queue.lanes[k].entry < 0:
+            outputs[k] = <real*>queue.lanes[k].target
+    if real is float and queue == &worker.halves_in_place:
+        avx2_interleave_halves(
+            layout.format == BFLOAT16, queue.values, <float*>tile, width, &worker.ahead
+        )
+    else:
+        interleave(layout.avx2, queue.values, tile, width, &worker.ahead)
     take_tile_steps(
         layout.column_groups.reducer, layout.avx2, worker.steps, worker.step_count, tile
     )
     deinterleave(layout.avx2, worker.slots, &outputs[0], worker.group_count, &worker.ahead)
-    for k in range(worker.waiting):
-        if worker.lanes[k].entry < 0:
-            finish_row(worker, worker.lanes[k].target, outputs[k], fill)
+    for k in range(queue.count):
+        if queue.lanes[k].entry < 0:
+            finish_row(worker, queue.lanes[k].target, outputs[k], fill)
         else:
-            fold_lane(worker, &worker.lanes[k], outputs[k], fill)
-    worker.waiting = 0
+            fold_lane(worker, &queue.lanes[k], outputs[k], fill)
+    queue.count = 0
+
+
+cdef inline void flush_all(Worker* worker, real fill) noexcept nogil:
+    flush(worker, &worker.reals, fill)
+    flush(worker, &worker.halves_in_place, fill)
 
 
 cdef inline void* next_input(Worker* worker) noexcept nogil:
-    return worker.lane_inputs + worker.waiting * worker.lane_stride
+    return worker.lane_inputs + worker.reals.count * worker.lane_stride
 
 
 cdef inline void enqueue(
-    Worker* worker, const char* row, const real* values, char* target, int64_t entry, real fill
+    Worker* worker,
+    Queue* queue,
+    const char* row,
+    const void* values,
+    char* target,
+    int64_t entry,
+    real fill,
 ) noexcept nogil:
-    worker.lanes[worker.waiting].target, worker.lanes[worker.waiting].entry = target, entry
-    worker.lane_values[worker.waiting] = values
-    worker.waiting += 1
-    if worker.waiting == LANES:
+    queue.lanes[queue.count].target, queue.lanes[queue.count].entry = target, entry
+    queue.values[queue.count] = values
+    queue.count += 1
+    if queue.count == LANES:
         look_ahead(worker, row)
-        flush(worker, fill)
+        flush(worker, queue, fill)
 
 
 cdef inline void pool_line(
@@ -389,6 +412,7 @@ cdef inline void pool_line(
     cdef const char* row
     cdef const real* values
     cdef int64_t entry
+    cdef Queue* queue = &worker.reals
     cdef Members members = members_of(&layout.row_groups, text, line)
     if layout.column_groups.offsets == NULL or members.start == members.stop:
         while column < layout.columns.size:
@@ -403,30 +427,35 @@ cdef inline void pool_line(
         for entry in range(members.start, members.stop):
             row = row_at(layout, matrix, entry)
             values = read(worker, row, <real*>next_input(worker), count)
-            worker.lanes[worker.waiting].members = members
-            enqueue(worker, row, values, target, entry, fill)
+            queue.lanes[queue.count].members = members
+            enqueue(worker, queue, row, values, target, entry, fill)
     else:
         values = fold_rows(worker, matrix, members, <real*>next_input(worker), count)
-        enqueue(worker, row_at(layout, matrix, members.stop - 1), values, target, -1, fill)
+        enqueue(worker, queue, row_at(layout, matrix, members.stop - 1), values, target, -1, fill)
 
 
 cdef inline void pool_matrix(
     Worker* worker, const char* matrix, char* target, Py_ssize_t text, Range lines, real fill
 ) noexcept nogil:
-    cdef Axis rows = worker.layout.rows
-    cdef bint tiled = worker.layout.column_groups.offsets != NULL
+    cdef const Layout* layout = worker.layout
+    cdef Axis rows = layout.rows
+    cdef bint tiled = layout.column_groups.offsets != NULL
     cdef const int64_t* copied_rows = worker.copied_rows
-    cdef Py_ssize_t line, copied
+    cdef Py_ssize_t line, copied, width = worker.used_columns.count
     cdef const char* row
-    cdef const real* values
+    cdef const void* values
+    cdef Queue* queue = &worker.reals
+    if layout.format < FLOAT32 and layout.source_is_dense and layout.avx2 and width >= 2 * LANES:
+        queue = &worker.halves_in_place
     for line in range(lines.start, lines.start + lines.count):
         copied = copied_rows[line] if copied_rows else line if tiled else -1
         if copied < 0:
             pool_line(worker, matrix, target + line * rows.target_stride, text, line, fill)
-        else:
-            row = matrix + copied * rows.source_stride
-            values = read(worker, row, <real*>next_input(worker), worker.used_columns.count)
-            enqueue(worker, row, values, target + line * rows.target_stride, -1, fill)
+            continue
+        values = row = matrix + copied * rows.source_stride
+        if queue == &worker.reals:
+            values = read(worker, row, <real*>next_input(worker), width)
+        enqueue(worker, queue, row, values, target + line * rows.target_stride, -1, fill)
 
 
 cdef inline char* carve(char** memory, Py_ssize_t size) noexcept nogil:
@@ -490,7 +519,7 @@ cdef inline bint pool_lines(
         if text != index // layout.matrices:
             text = index // layout.matrices
             if layout.column_groups.offsets != NULL:
-                flush(&worker, fill)
+                flush_all(&worker, fill)
                 lay_out_tile(&worker, text, <real*>worker.tile)
         source = layout.source + text * layout.texts.source_stride
         source += worker.used_columns.start * layout.columns.source_stride
@@ -505,7 +534,7 @@ cdef inline bint pool_lines(
         lines.count = min(layout.rows.size - lines.start, stop - line)
         pool_matrix(&worker, source, target, text, lines, fill)
         line += lines.count
-    flush(&worker, fill)
+    flush_all(&worker, fill)
     if layout.streams:
         avx2_end_stream()
     free(block)

@@ -34,6 +34,7 @@ cdef extern from "pooling_avx2.h" nogil:
     void avx2_widen(bint, const uint16_t*, float*, Py_ssize_t)
     void avx2_narrow(bint, const float*, uint16_t*, Py_ssize_t)
     void avx2_interleave(const void**, float*, Py_ssize_t, Ahead*)
+    void avx2_interleave_halves(bint, const void**, float*, Py_ssize_t, Ahead*)
     void avx2_deinterleave(const void**, float**, Py_ssize_t, Ahead*)
 
 ctypedef fused real:
