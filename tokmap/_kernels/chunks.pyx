@@ -36,8 +36,9 @@ cdef class Cutter:
     cdef int64_t dropped
 
     def __init__(self, rule):
-        memcpy(self.may_end, first_byte(rule.may_end), 256)
-        memcpy(self.may_start, first_byte(rule.may_start), 256)
+        cdef const uint8_t[::1] may_end = rule.may_end, may_start = rule.may_start
+        memcpy(self.may_end, &may_end[0], 256)
+        memcpy(self.may_start, &may_start[0], 256)
         self.marker = ord(rule.marker) if rule.marker else 0
         self.dropped = rule.drops_space
 
