@@ -2,6 +2,12 @@
 
 from tokmap import decoders
 from tokmap._errors import AlignmentError, TokmapError
+from tokmap.analysis.generation import stack_generation
+from tokmap.analysis.labels import spread_labels
+from tokmap.analysis.rollout import rollout
+from tokmap.analysis.statistics import WordStatistics
+from tokmap.analysis.stitching import stitch
+from tokmap.analysis.surprisal import surprisal
 from tokmap.batch.batch import Batch
 from tokmap.batch.encoding import Encoding
 from tokmap.display.page import attention_page
@@ -20,6 +26,7 @@ __all__ = [
     "Groups",
     "Tokenizer",
     "TokmapError",
+    "WordStatistics",
     "attention_page",
     "decoders",
     "from_hf",
@@ -27,6 +34,11 @@ __all__ = [
     "plot_attention",
     "pool",
     "pool_attention",
+    "rollout",
     "shade_words",
+    "spread_labels",
+    "stack_generation",
+    "stitch",
+    "surprisal",
     "unpool",
 ]

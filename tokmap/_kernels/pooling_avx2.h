@@ -36,7 +36,7 @@ typedef struct {
 #ifdef __clang__
 __attribute__((target("xsave")))
 #endif
-static int avx2_is_available(void) {
+static inline int avx2_is_available(void) {
     const int osxsave_avx_f16c = 7 << 27;
     int info[4];
     __cpuid(info, 1);
@@ -46,7 +46,7 @@ static int avx2_is_available(void) {
 }
 #else
 #include <cpuid.h>
-static int avx2_is_available(void) {
+static inline int avx2_is_available(void) {
     unsigned a, b, c, d;
     return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }

@@ -154,7 +154,7 @@ def _read_chat_templates(folder: Path) -> dict[str, str]:
 
 
 def _chat_templates(configs: list[dict[str, Any]]) -> dict[str, str]:
-    found = next((each["chat_template"] for each in configs if each.get("chat_template")), {})
+    found = next(filter(None, (config.get("chat_template") for config in configs)), None)
     if isinstance(found, list):
         found = {str(e.get("name")): e.get("template") for e in found if isinstance(e, dict)}
     templates = found if isinstance(found, dict) else {"default": found}

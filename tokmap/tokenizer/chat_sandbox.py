@@ -10,7 +10,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -59,7 +59,7 @@ class TracingSandbox(ImmutableSandboxedEnvironment):
             return concat([left, right])
         return follow(self.binop_table[operator], left, right)
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         call, subject = super().call, getattr(function, "__self__", None)
         if not isinstance(subject, str):
             return call(context, function, *arguments, **options)
@@ -103,7 +103,7 @@ class PublicNamespace(Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise SecurityError(f"a namespace cannot hold {name!r}, which starts with '_'")
+            raise TemplateError(f"a namespace cannot hold {name!r}, which starts with '_'")
         super().__setitem__(name, value)
 
 

@@ -121,7 +121,8 @@ def _mark(value: Any) -> Any:
         return {key: _mark(each) for key, each in value.items()}
     if not pieces_of(value):
         return value
-    text, parts, done = str.__str__(value), [], 0
+    text, done = str.__str__(value), 0
+    parts: list[str] = []
     for start, stop, who in pieces_of(value):
         parts += text[done:start], OPEN.format(who), text[start:stop], CLOSE
         done = stop

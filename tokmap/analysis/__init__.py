@@ -1,0 +1,1 @@
+"""What researchers do with a model's outputs, beyond pooling them."""

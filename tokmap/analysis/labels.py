@@ -1,0 +1,160 @@
+"""Word labels as token labels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress, count
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from tokmap._arguments import check_choice, check_integer
+from tokmap._errors import InputError, InputTypeError
+from tokmap.analysis.arrays import beside
+from tokmap.analysis.label_rows import read_labels
+from tokmap.batch.batch import Batch
+from tokmap.pooling.grouping import word_places
+from tokmap.pooling.plan import owners
+from tokmap.text.ragged import Array, Ragged
+from tokmap.text.texts import list_rows
+
+
+def spread_labels(
+    word_labels: Any,
+    batch: Batch,
+    *,
+    inner: str = "ignore",
+    ignore_index: int = -100,
+    label_names: Sequence[str] | Mapping[int, str] | None = None,
+) -> Any:
+    """Give each token its word's label, for training or scoring a tagger.
+
+    Args:
+        word_labels: per row, one number or string for each word of the whole text or of the row,
+            as lists or a padded `(B, G)` matrix. For windows, there may be one list per text.
+        inner: what a word's tokens after the first get: `ignore_index` ("ignore"), the "same"
+            label, or that label with `B-` turned into `I-` ("bio").
+        ignore_index: the label of padding and of other tokens in no word.
+        label_names: the name of each label number. With it, strings become numbers. Without it,
+            "bio" takes odd numbers for `B-` labels and the next number for their `I-`.
+
+    Returns:
+        `(B, T)` labels, or a list of each row's where rows differ in length. They are tensors if
+        `word_labels` is one, and else NumPy arrays: int64 for integers, and objects for strings.
+    """
+    if not isinstance(batch, Batch):
+        raise InputTypeError(f"batch must be a Batch, not {type(batch).__name__}")
+    check_choice("inner", inner, ("ignore", "same", "bio"))
+    ignore_index = check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    given, is_matrix = read_labels("word_labels", word_labels)
+    labels = given.values[_label_of_each_word(given, is_matrix, batch)]
+    if labels.dtype.kind in "biu":
+        labels = labels.astype(np.int64)
+    names = None if label_names is None else _numbered(label_names)
+    if labels.dtype == object:
+        labels = _read_strings(labels, names, batch)
+
+    tokens = np.flatnonzero(batch.row_word_ids >= 0)
+    words = batch.row_word_ids[tokens] + batch.row_word_offsets[owners(batch.row_offsets)[tokens]]
+    is_inner = np.diff(np.maximum.accumulate(words), prepend=-1) == 0
+    is_inner |= _starts_before_the_row(batch)[words]
+    result = np.full(len(batch.ids), ignore_index, labels.dtype)
+    result[tokens] = labels[words]
+    if inner == "ignore":
+        result[tokens[is_inner]] = ignore_index
+    elif inner == "bio":
+        result[tokens[is_inner]] = _inside(labels[words[is_inner]], names, ignore_index)
+
+    result, lengths = beside(word_labels, result), batch.lengths
+    if (lengths == lengths[:1]).all():
+        return result.reshape(len(batch), lengths.max(initial=0))
+    bounds = batch.row_offsets.tolist()
+    return list(map(result.__getitem__, map(slice, bounds, bounds[1:])))
+
+
+def _label_of_each_word(given: Ragged, is_matrix: bool, batch: Batch) -> Array:
+    """For each word of the flat columns, its index in `given.values`."""
+    sources = np.arange(len(batch))
+    is_by_row = len(given) == len(batch)
+    if not is_by_row:
+        sources = batch.source_rows
+        if len(given) != sources.max(initial=-1) + 1:
+            raise InputError(f"word_labels has {len(given)} rows, but the batch has {len(batch)}")
+    columns, counts = batch._columns, given.lengths[sources]
+    in_texts = columns.sources.words().spans.lengths[columns.origins.text_ids]
+    in_whole, in_row = in_texts.sum(axis=1), np.diff(batch.row_word_offsets)
+
+    def fits(expected: Array) -> Array:
+        return np.asarray(counts == (expected.max(initial=0) if is_matrix else expected))
+
+    is_own = fits(in_row) & is_by_row
+    is_wrong = ~is_own & ~fits(in_whole)
+    if is_wrong.any():
+        row = in_whole.argmax() if is_matrix else is_wrong.argmax()
+        kept = "" if in_row[row] == in_whole[row] else f", of which the row holds {in_row[row]}"
+        raise InputError(
+            f"row {sources[row]} of word_labels has {counts[row]} labels, but its text has "
+            f"{in_whole[row]} words{kept}; encode_words or words= makes your own words the batch's"
+        )
+    rows = owners(batch.row_word_offsets)
+    sequences, numbers = word_places(batch)
+    numbers = numbers + sequences * in_texts[rows, 0]
+    own_numbers = np.arange(len(rows)) - batch.row_word_offsets[rows]
+    return np.asarray(given.offsets[sources[rows]] + np.where(is_own[rows], own_numbers, numbers))
+
+
+def _starts_before_the_row(batch: Batch) -> Array:
+    """For each word, whether the token that was cut off just before its sequence is one of its."""
+    edges = batch._columns.spans().edges[owners(batch.row_word_offsets), word_places(batch)[0]]
+    is_space, end, start = edges[:, 0] >= 0, edges[:, 1], batch.word_spans[:, 0]
+    return np.asarray(batch.word_is_cut & ((end > start) | (is_space & (end == start))))
+
+
+def _numbered(label_names: Any) -> dict[int, str]:
+    if isinstance(label_names, Mapping):
+        return {check_integer("a key of label_names", k): name for k, name in label_names.items()}
+    return dict(enumerate(list_rows(label_names, "label_names")))
+
+
+def _read_strings(labels: Array, names: dict[int, str] | None, batch: Batch) -> Array:
+    """Labels that are not all numbers must all be strings."""
+    strings = labels.tolist()
+
+    def refuse(is_wrong: Callable[[Any], bool], cause: str) -> None:
+        for word in compress(count(), map(is_wrong, strings)):
+            row = owners(batch.row_word_offsets)[word]
+            raise InputError(f"row {row} has the label {strings[word]!r}, {cause}")
+
+    if not all(issubclass(kind, str) for kind in set(map(type, strings))):
+        kind = str if isinstance(strings[0], str) else Number
+        refuse(lambda label: not isinstance(label, kind), "among labels of another kind")
+        return np.array(strings)  # the others were padding, or cut off
+    if names is None:
+        return labels
+    numbers = {name: number for number, name in names.items()}
+    if not numbers.keys() >= set(strings):
+        refuse(lambda label: label not in numbers, "which is not in label_names")
+    return np.fromiter(map(numbers.__getitem__, strings), np.int64, len(strings))
+
+
+def _inside(labels: Array, names: dict[int, str] | None, ignore_index: int) -> Array:
+    """The labels with each `B-` turned into its `I-`."""
+    if labels.dtype.kind == "f":
+        raise InputTypeError("inner='bio' needs labels that are integers or strings, not floats")
+    numbers = {name: number for number, name in (names or {}).items()}
+
+    def inside(label: Any) -> Any:
+        if isinstance(label, str):
+            return "I" + label[1:] if label == "B" or label.startswith("B-") else label
+        if label == ignore_index or label < 0:
+            return label
+        if names is None:
+            return label + label % 2
+        if label not in names:
+            raise InputError(f"the label {label} is not among the {len(names)} of label_names")
+        if inside(names[label]) not in numbers:
+            raise InputError(f"label_names has {names[label]!r}, but no {inside(names[label])!r}")
+        return numbers[inside(names[label])]
+
+    given = labels.tolist()
+    changed = {label: inside(label) for label in dict.fromkeys(given)}
+    return np.fromiter(map(changed.__getitem__, given), labels.dtype, len(given))
