@@ -7,9 +7,9 @@ from libc.string cimport memcmp
 from .buffers cimport first_byte
 from .flags cimport ADDED, SPECIAL, UNUSED
 from .key_table cimport load8
-from .pieces cimport Piece, Pieces
+from .pieces cimport STRIPS_LEFT, STRIPS_RIGHT, Piece, Pieces
 from .stream cimport Edit, Stream
-from .utf8 cimport char_width, code_point, is_continuation, trim_whitespace
+from .utf8 cimport char_width, code_point, in_whitespace, is_continuation, trim_whitespace
 
 
 cdef enum:
@@ -88,6 +88,11 @@ cdef class Walk:
             while self.blank_end < self.stream.size and self.stream.data[self.blank_end] == SPACE:
                 self.blank_end += 1
         return self.blank_end
+
+    cdef int64_t skip_whitespace(self, int64_t at) noexcept nogil:
+        while at < self.stream.size and in_whitespace(self.stream.data, self.stream.size, at):
+            at += 1
+        return at
 
     cdef int64_t match(self, int64_t token, int64_t skipped, int64_t at) noexcept nogil:
         # Where the token ends if its bytes from `skipped` on stand at `at`, else -1.
@@ -168,6 +173,8 @@ cdef class Walk:
         if self.literal_at(token, position):
             return position
         last = self.skip_spaces(self.at) if self.may_skip_spaces(token) else self.at
+        if self.piece(token).strips & STRIPS_LEFT:
+            last = self.skip_whitespace(last)
         last = self.to_text(last, False)
         if self.literal_size(token) and (
             0x20 < self.literals[self.table.literal_offsets[self.ids[token]]] < 0x7F
@@ -197,7 +204,7 @@ cdef class Walk:
         return False
 
     cdef bint take_literal(self, int64_t token) noexcept nogil:
-        cdef int64_t start = self.find_literal(token), end
+        cdef int64_t start = self.find_literal(token), end, after
         if start < 0:
             return False
         if token == 0 and self.opens_row(start):
@@ -206,6 +213,10 @@ cdef class Walk:
             return True
         end = self.literal_end = start + self.literal_size(token)
         self.at = max(self.at, self.to_stream(end))
+        if self.piece(token).strips & STRIPS_RIGHT:
+            # A last space is left for the next token's marker.
+            after = self.skip_whitespace(self.at)
+            self.at = after - (after > self.at and self.stream.data[after - 1] == SPACE)
         if self.trim:
             trim_whitespace(self.stream.text, self.stream.text_size, &start, &end)
         self.spans[2 * token], self.spans[2 * token + 1] = <int32_t>start, <int32_t>end
@@ -290,12 +301,12 @@ cdef class Walk:
             self.after_added = token + 1
         return True
 
-    cdef bint resumes(self, int64_t token, int64_t at) noexcept nogil:
-        # Whether the next two tokens stand here, spaces aside.
+    cdef bint resumes(self, int64_t token, int64_t at, int64_t needed) noexcept nogil:
+        # Whether the next tokens stand here, spaces aside.
         cdef int64_t i
         if token == self.count:
             return self.skip_spaces(at) == self.stream.size
-        for i in range(token, min(token + 2, self.count)):
+        for i in range(token, min(token + needed, self.count)):
             if self.ids[i] == self.table.unknown:
                 return i > token
             at = self.match(i, self.leading_spaces(i), self.skip_spaces(at))
@@ -316,7 +327,8 @@ cdef class Walk:
                     continue
                 if end < self.stream.size and is_continuation(self.stream.data[end]):
                     continue
-                if self.resumes(token + skipped, end):
+                # Where a pre-tokenizer removes text, a gap may follow every token.
+                if self.resumes(token + skipped, end, 2 - (self.table.drops_spaces and not skipped)):
                     for i in range(token, token + skipped):
                         self.cover(i, self.at, end)
                     self.at = end

@@ -2,10 +2,16 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 
+cdef enum:
+    STRIPS_LEFT = 1
+    STRIPS_RIGHT = 2
+
+
 cdef struct Piece:
     uint64_t head  # the first 8 bytes, zero-filled
     int32_t size
     uint8_t flags
+    uint8_t strips  # on which sides an added token swallows whitespace
     uint8_t spaced  # starts with a space
     uint8_t plain  # after that space, starts and ends with whole characters that are not blank
 

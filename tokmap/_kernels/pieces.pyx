@@ -60,6 +60,10 @@ cdef class Pieces:
                 and is_solid(surface + piece.spaced, piece.size - piece.spaced)
             )
             surface += piece.size
+        for i in spelling.left_stripping_ids:
+            self.pieces[i].strips |= STRIPS_LEFT
+        for i in spelling.right_stripping_ids:
+            self.pieces[i].strips |= STRIPS_RIGHT
 
     def __dealloc__(self):
         free(self.pieces)

@@ -98,7 +98,7 @@ class HuggingFace(Backend):
             pipeline,
             self.vocabulary,
             surfaces,
-            self.added_tokens,
+            added,
             unknown,
             normalizer,
             pretokenizer,

@@ -70,13 +70,18 @@ class Engine:
         native = self.native
         return dict(native.added_tokens if self._is_new else native.get_added_tokens_decoder())
 
-    def encodings(self, inputs: list[Any], add_special_tokens: bool = False) -> list[Any]:
-        options = {"add_special_tokens": add_special_tokens}
+    def encodings(self, strings: list[str]) -> list[Any]:
+        """Each string's encoding, without the template. Only its ids can be relied on."""
         with engine_errors("tokenizers cannot encode it"):
-            if not self._is_new:
-                return list(self.native.encode_batch_fast(inputs, **options))
-            options["encode_special_tokens"] = self._split_special_tokens
-            return list(self.native.encode_batch(inputs, **options))
+            if self._is_new:
+                options = {"encode_special_tokens": self._split_special_tokens}
+                return list(self.native.encode_batch(strings, add_special_tokens=False, **options))
+            return list(self.native.encode_batch_fast(strings, add_special_tokens=False))
+
+    def typed_encodings(self, inputs: list[Any], add_special_tokens: bool) -> list[Any]:
+        """With type ids, which 0.23's quick way leaves out where there is no template."""
+        with engine_errors("tokenizers cannot apply this template"):
+            return list(self.native.encode_batch(inputs, add_special_tokens=add_special_tokens))
 
     def encode(self, texts: Texts) -> Ragged:
         """Blocks bound the engine's memory and let Ctrl-C through. It brings its own threads."""

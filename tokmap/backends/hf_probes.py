@@ -25,6 +25,8 @@ BYTE_MODEL = {
 }
 # Bytes that UTF-8 never uses.
 TEXT_END, PRETOKEN_END, ADDED_TOKEN = 0xFD, 0xFE, 0xFF
+# Characters that nothing composes with.
+GUARDS = "0~|"
 NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
@@ -42,17 +44,21 @@ class NormalizerProbe:
             normalizer = {"type": "Sequence", "normalizers": steps}
             definition = _definition(pipeline, BYTE_MODEL, normalizer=normalizer)
             self._engine = Engine(json.dumps(definition))
-            self._guard = bytes(self._engine.encodings(["0"])[0].ids)
+            self._guard = next((each for each in GUARDS if self._keeps(each + each)), "")
+
+    def _normalize(self, strings: list[str]) -> list[str]:
+        return [bytes(encoding.ids).decode() for encoding in self._engine.encodings(strings)]
+
+    def _keeps(self, string: str) -> bool:
+        return self._normalize([string]) == [string]
 
     def __call__(self, strings: list[str]) -> list[str]:
-        """Each string normalized as in the middle of a text. Nothing composes with a digit."""
+        """Each string normalized as in the middle of a text."""
         if not self.changes_text or not strings:
             return strings
-        encodings = self._engine.encodings([f"0{string}0" for string in strings])
         guard = self._guard
-        return [
-            bytes(each.ids).removeprefix(guard).removesuffix(guard).decode() for each in encodings
-        ]
+        guarded = self._normalize([guard + string + guard for string in strings])
+        return [string.removeprefix(guard).removesuffix(guard) for string in guarded]
 
 
 class PretokenProbe:
@@ -123,7 +129,7 @@ def probe_templates(pipeline: Pipeline) -> dict[tuple[bool, bool], Template]:
     templates = {}
     for is_pair, inputs in ((False, ["a", "c"]), (True, [("a", "b"), ("c", "c")])):
         for add_special_tokens in (False, True):
-            real, other = engine.encodings(inputs, add_special_tokens)
+            real, other = engine.typed_encodings(inputs, add_special_tokens)
             slots = [
                 id_ if id_ == other_id else (FIRST, SECOND)[id_]
                 for id_, other_id in zip(real.ids, other.ids, strict=True)

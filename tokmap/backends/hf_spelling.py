@@ -32,7 +32,7 @@ def build_spelling(
     pipeline: Pipeline,
     vocabulary: Vocabulary,
     surfaces: Ragged,
-    added_tokens: list[Step],
+    added: dict[int, Step],
     model_unknown: int | None,
     normalizer: NormalizerProbe,
     pretokenizer: PretokenProbe,
@@ -70,19 +70,22 @@ def build_spelling(
     is_verbatim = spells_everything and not (
         normalizer.changes_text or pipeline.marker or pipeline.splits_at_whitespace
     )
+    left_stripping = [id_ for id_, token in added.items() if token["lstrip"]]
+    right_stripping = [id_ for id_, token in added.items() if token["rstrip"]]
     return Spelling(
         vocabulary,
         surfaces,
         folding=None if is_verbatim else Folding(fold, classify),
         joined=pipeline.joined,
-        barriers=pack_texts([each["content"] for each in added_tokens if not each["normalized"]]),
+        barriers=pack_texts([each["content"] for each in added.values() if not each["normalized"]]),
         unknown_id=unknown_id,
         whole_word_unknown=whole_words,
         fuses_unknown=fuses,
         drops_spaces=pipeline.drops_spaces,
         collapses_spaces=pipeline.collapses_spaces,
-        strips_spaces=bool(pipeline.steps("Strip", "Prepend"))
-        or any(token["lstrip"] or token["rstrip"] for token in added_tokens),
+        strips_spaces=bool(pipeline.steps("Strip", "Prepend") or left_stripping or right_stripping),
+        left_stripping_ids=left_stripping,
+        right_stripping_ids=right_stripping,
         invents_spaces=pipeline.invents_spaces,
     )
 

@@ -1,6 +1,7 @@
 """How an engine's tokens relate to the text: all that the aligner knows of it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,6 +39,9 @@ class Spelling:
     drops_spaces: bool = False
     collapses_spaces: bool = False
     strips_spaces: bool = False
+    # Added tokens that swallow all whitespace on one side.
+    left_stripping_ids: Sequence[int] = ()
+    right_stripping_ids: Sequence[int] = ()
     # A marker may stand where the text has no space.
     invents_spaces: bool = False
 
