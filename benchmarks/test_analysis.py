@@ -1,0 +1,97 @@
+"""Surprisal, running statistics and chat encoding beside what users write today."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tokmap
+from tests.support import HUB_TOKENIZERS, corpus, reference
+
+torch = pytest.importorskip("torch")
+
+
+def surprisal_inputs(dtype):
+    """Rows of 256 tokens of a book, and logits with the shape and the range of GPT-2's."""
+    tok = reference("gpt2")
+    batch = tok.encode_batch([" ".join(corpus("en")[100:200])]).windows(256)[:16]
+    logits = torch.empty(16, 256, tok.vocab_size, dtype=getattr(torch, dtype))
+    logits[0].normal_(-100, 3, generator=torch.Generator().manual_seed(0))
+    logits[1:] = logits[0]
+    return logits, batch, tok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_surprisal(race, dtype):
+    """The peer gives tokens' surprisal, with no words and no correction."""
+    logits, batch, tok = surprisal_inputs(dtype)
+    following = batch.model_inputs("pt")["input_ids"].roll(-1, 1)[..., None]
+    race(
+        lambda: tokmap.surprisal(logits, batch, tok),
+        {"log_softmax + gather": lambda: logits.log_softmax(-1).gather(-1, following)},
+        beside={"amax, which only reads": logits.amax},
+        target=1,
+        rounds=3,
+    )
+
+
+def print_extra_memory(requires_grad):
+    def peak():
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+    logits, batch, tok = surprisal_inputs("float32")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    tokmap.surprisal(logits.requires_grad_(requires_grad), batch, tok)
+    print((peak() - before) / logits.nbytes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_surprisal_memory(benchmark, record, requires_grad):
+    """In a fresh process, where no freed memory waits to be used again."""
+    code = f"from benchmarks.test_analysis import *; print_extra_memory({requires_grad})"
+    command = [sys.executable, "-c", code]
+    output = benchmark.pedantic(
+        lambda: subprocess.check_output(command, cwd=Path(__file__).parents[1]), rounds=1
+    )
+    record(extra_memory_over_logits=float(output), target_below=0.1)
+
+
+def test_statistics(race):
+    """144 values a word, as for BERT's heads. The peer gets the words as ready strings."""
+    pandas = pytest.importorskip("pandas")
+    batch = reference("bert").encode_batch(corpus("en")[:1000])
+    groups, words = batch.groups(), np.array([word for row in batch for word in row.words], object)
+    values = np.random.default_rng(0).random((len(words), 12, 12), np.float32)
+
+    def ours():
+        statistics = tokmap.WordStatistics()
+        statistics.add(values, groups, axis=0)
+        return statistics.count, statistics.mean, statistics.variance
+
+    def with_pandas():
+        grouped = pandas.DataFrame(values.reshape(-1, 144), copy=False).groupby(words, sort=False)
+        return grouped.size(), grouped.mean(), grouped.var()
+
+    race(ours, {"pandas groupby": with_pandas})
+
+
+def test_encode_chat(race):
+    """The peer finds no messages."""
+    transformers = pytest.importorskip("transformers")
+    live = transformers.AutoTokenizer.from_pretrained(HUB_TOKENIZERS["smollm2"])
+    tok, lines, roles = tokmap.load(live), corpus("en")[:3000], ["user", "assistant"] * 3
+    chats = [
+        [{"role": role, "content": lines[start + turn]} for turn, role in enumerate(roles)]
+        for start in range(0, len(lines), len(roles))
+    ]
+    race(
+        lambda: tok.encode_chat(chats),
+        {"apply_chat_template": lambda: live.apply_chat_template(chats)},
+        beside={"tokmap with message groups": lambda: tok.encode_chat(chats).groups("message")},
+        rounds=3,
+    )
