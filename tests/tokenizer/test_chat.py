@@ -190,6 +190,15 @@ def test_messages_survive_slicing_cutting_and_joining(tok):
     assert len(tok.encode_chat([]).groups("role")) == 0
 
 
+def test_messages_in_several_places_survive_pickling_and_storage(tok, tmp_path):
+    chats = [chat("<think>a</think>b", ""), chat("c")]
+    batch = tok.encode_chat(chats, chat_template=TEMPLATES["thoughts"], padding=True)
+    assert group_texts(pickle.loads(pickle.dumps(batch)), "message") == ["ab", ""]
+    pytest.importorskip("pyarrow")
+    batch.save(tmp_path / "chats")
+    assert group_texts(tokmap.Batch.load(tmp_path / "chats"), "role") == ["ab", ""]
+
+
 @pytest.fixture
 def folder(tmp_path):
     shutil.copy(tokenizer_file("gpt2"), tmp_path / "tokenizer.json")

@@ -49,8 +49,8 @@ cdef inline float exp_below_zero(float x) noexcept nogil:
     clamped.bits = choose(x < EXP_LOWEST, lowest.bits, clamped.bits)
     n.value = clamped.value * EXP_LOG2_E + EXP_ROUNDER
     r = clamped.value - (n.value - EXP_ROUNDER) * EXP_LN_2
-    for k in range(1, EXP_TERMS):
-        series = series * r + EXP_TERM[k]
+    for k in range(1, EXP_TERMS, 2):  # in pairs, for a shorter chain of dependent steps
+        series = series * (r * r) + (r * EXP_TERM[k] + EXP_TERM[k + 1])
     n.bits = (n.bits + 127) << 23
     return series * n.value
 

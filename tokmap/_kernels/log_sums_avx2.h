@@ -45,9 +45,11 @@ AVX2 void avx2_add_exps(const float *values, const int8_t *flags, ptrdiff_t coun
         x = _mm256_max_ps(_mm256_set1_ps(EXP_LOWEST), x); /* in this order, NaN stays */
         __m256 n = _mm256_add_ps(_mm256_mul_ps(x, _mm256_set1_ps(EXP_LOG2_E)), rounder);
         __m256 r = _mm256_sub_ps(x, _mm256_mul_ps(_mm256_sub_ps(n, rounder), _mm256_set1_ps(EXP_LN_2)));
-        __m256 series = _mm256_set1_ps(EXP_TERM[0]);
-        for (int k = 1; k < EXP_TERMS; k++) {
-            series = _mm256_add_ps(_mm256_mul_ps(series, r), _mm256_set1_ps(EXP_TERM[k]));
+        __m256 series = _mm256_set1_ps(EXP_TERM[0]), square = _mm256_mul_ps(r, r);
+        for (int k = 1; k < EXP_TERMS; k += 2) {
+            __m256 pair = _mm256_mul_ps(r, _mm256_set1_ps(EXP_TERM[k]));
+            pair = _mm256_add_ps(pair, _mm256_set1_ps(EXP_TERM[k + 1]));
+            series = _mm256_add_ps(_mm256_mul_ps(series, square), pair);
         }
         __m256i exponent = _mm256_add_epi32(_mm256_castps_si256(n), _mm256_set1_epi32(127));
         __m256 power = _mm256_mul_ps(series, _mm256_castsi256_ps(_mm256_slli_epi32(exponent, 23)));

@@ -38,6 +38,7 @@ def row_messages(batch: Batch) -> tuple[Ragged, Array, Ragged]:
         raise InputError("this batch has no messages: groups by message or role need encode_chat")
     spans, roles = messages.spans.take(text_ids), messages.roles.take(text_ids)
     is_first = roles.values != ""
+    is_first[roles.offsets[:-1][roles.lengths > 0]] = True  # whatever a stored file says
     before = offsets_of(is_first)
     offsets = before[roles.offsets]
     numbers = before[1:] - 1 - offsets[owners(spans.offsets)]
