@@ -1,4 +1,5 @@
 import json
+from itertools import chain, compress
 
 import numpy as np
 import pytest
@@ -103,7 +104,9 @@ def test_every_treebank_word_gets_its_tokens(name):
             rows, np.arange(len(rows)) - batch.row_word_offsets[rows]
         ).T
         assert (first >= 0).all()
-        assert (batch.token_to_chars(rows, first)[:, 0] <= batch.word_spans[:, 0]).all()
+        starts_late = batch.token_to_chars(rows, first)[:, 0] > batch.word_spans[:, 0]
+        # ALBERT makes an acute accent into a marker, which is trimmed.
+        assert {word[0] for word in compress(chain(*words), starts_late)} <= {"´"}
         assert (batch.token_to_chars(rows, stop - 1)[:, 1] >= batch.word_spans[:, 1]).all()
 
 

@@ -20,12 +20,12 @@ DIFFERENCES = {
     "bert": {"stripped mark"},
     "mbert": set(),
     "gpt2": {"trimmed"},
-    "roberta": {"only whitespace"},
+    "roberta": {"lone marker"},
     "xlmr": {"lone marker", "invented marker"},
     "t5": {"lone marker", "invented marker"},
     "smollm2": {"trimmed"},
-    "pythia": {"only whitespace", "reordered marks"},
-    "albert": {"lone marker", "invented marker", "stripped mark"},
+    "pythia": {"lone marker", "only whitespace", "reordered marks"},
+    "albert": {"lone marker", "invented marker", "stripped mark", "two became one"},
     "clip": {"reordered marks"},
     "phi3": {"trimmed", "invented marker"},
     "mistral": {"trimmed", "invented marker"},
@@ -84,27 +84,30 @@ def are_marks(characters):
     return all(unicodedata.category(character).startswith("M") for character in characters)
 
 
-def kind_of_difference(text, is_lone_space, start, end, their_start, their_end):
-    ours = text[start:end]
+def kind_of_difference(normalize, text, is_lone_space, start, end, their_start, their_end):
+    ours, theirs = text[start:end], text[their_start:their_end]
     if is_lone_space and start == end == their_start and not text[start - 1 : start].isspace():
         return "invented marker"
-    if is_lone_space and len(ours) == 1 and end == their_start and ours.isspace():
+    if (
+        is_lone_space
+        and len(ours) == 1
+        and end <= their_start <= end + 1
+        and normalize(ours) == " "
+    ):
         return "lone marker"
     if ours.isspace() and start <= their_start == their_end <= end:
         return "only whitespace"
-    if their_start <= start < end <= their_end and text[their_start:their_end].strip() == ours:
+    if their_start <= start < end <= their_end and theirs.strip() == ours:
         return "trimmed"
     if start <= their_start and their_end <= end:
-        gained = text[start:their_start] + text[their_end:end]
-        if (
-            are_marks(gained)
-            and are_marks(ours[-2:])
-            and not unicodedata.is_normalized("NFC", ours[-2:])
-        ):
-            return "reordered marks"
-        if are_marks(gained) and start == their_start:
+        before, after = text[start:their_start], text[their_end:end]
+        if not before and are_marks(after) and not normalize(after):
             return "stripped mark"
-    return f"unexplained: {ours!r} against {text[their_start:their_end]!r}"
+        if are_marks(before + after) and not unicodedata.is_normalized("NFC", ours[-2:]):
+            return "reordered marks"
+        if before and len(normalize(before + theirs[0])) == 1:
+            return "two became one"
+    return f"unexplained: {ours!r} against {theirs!r}"
 
 
 @needs_old_engine
@@ -125,9 +128,11 @@ def test_spans_differ_from_the_engines_only_by_rule(name, batch, theirs):
     kinds["trimmed"] = int(is_trimmed.sum())
 
     tokens = reference(name)._vocabulary.tokens.strings
+    normalizer = engine(name).normalizer
+    normalize = functools.cache(normalizer.normalize_str) if normalizer else str
     left = np.flatnonzero(differs & ~is_trimmed)
     for row, id_, *bounds in np.c_[rows, batch.ids, spans, their_spans][left].tolist():
-        kinds[kind_of_difference(texts()[row], tokens[id_] in ("▁", "Ġ"), *bounds)] += 1
+        kinds[kind_of_difference(normalize, texts()[row], tokens[id_] in ("▁", "Ġ"), *bounds)] += 1
     assert set(+kinds) == DIFFERENCES[name], kinds
 
 

@@ -1,0 +1,143 @@
+import functools
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tokmap
+from tests import strategies
+from tests.support import REFERENCE, corpus, reference, tokenizer_file
+from tokmap._kernels.key_table import KeyTable
+from tokmap.text.texts import pack_texts
+from tokmap.tokenizer import chunk_cache
+
+SPACED = st.lists(strategies.texts | st.sampled_from(strategies.FRAGMENTS), max_size=6).map(
+    " ".join
+)
+
+
+@pytest.fixture(autouse=True)
+def always_cached(monkeypatch, request):
+    """Short texts take the ways that long ones do."""
+    if "steps_aside" not in request.node.name:
+        for name, value in (("MIN_CALL_BYTES", 1), ("PART_BYTES", 9), ("CHUNK_COST", -1000)):
+            monkeypatch.setattr(chunk_cache, name, value)
+
+
+def assert_same_ids(tokenizer, texts):
+    cached, plain = tokenizer.encode_batch(texts), tokenizer.encode_batch(texts, cache=False)
+    assert [each.tokens for each in cached] == [each.tokens for each in plain]
+
+
+@functools.cache
+def fresh(name):
+    return pickle.loads(pickle.dumps(reference(name)))
+
+
+@pytest.mark.parametrize("name", REFERENCE)
+@given(texts=st.lists(SPACED, max_size=4))
+def test_cached_ids_equal_uncached(name, texts):
+    tokenizer = reference(name)
+    tokenizer._cache._price = tokenizer._cache._credit = 0
+    assert_same_ids(tokenizer, [*texts, "seen before"])
+    assert tokenizer._cache._table.keys.count
+
+
+@functools.cache
+def live(name):
+    transformers = pytest.importorskip("transformers")
+    return tokmap.load(transformers.AutoTokenizer.from_pretrained(name))
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@given(texts=st.lists(SPACED, max_size=4))
+def test_pipelines_that_transformers_rebuilds(name, texts):
+    assert live(name)._cache is not None
+    assert_same_ids(live(name), texts)
+
+
+def changed(name, change):
+    with open(tokenizer_file(name), encoding="utf-8") as file:
+        definition = json.load(file)
+    change(definition)
+    return tokmap.load(tokenizers.Tokenizer.from_str(json.dumps(definition)))
+
+
+def added(content, **flags):
+    def change(definition):
+        token = {**definition["added_tokens"][0], "special": False, "content": content, **flags}
+        definition["added_tokens"].append({**token, "id": len(definition["model"]["vocab"])})
+
+    return change
+
+
+SPLIT = {"type": "Split", "pattern": {"Regex": r"\w+ \w+"}, "behavior": "Isolated", "invert": False}
+UNSPLIT = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": False}
+STRIP = {"type": "Strip", "strip_left": True, "strip_right": True}
+REPLACE = {"type": "Replace", "pattern": {"String": "a b"}, "content": "c"}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("gpt2", lambda file: file["model"].update(dropout=0.1)),
+        ("t5", lambda file: file.update(pre_tokenizer=UNSPLIT)),
+        ("gpt2", lambda file: file.update(normalizer=STRIP)),
+        ("gpt2", lambda file: file.update(normalizer=REPLACE)),
+        ("bert", lambda file: file.update(pre_tokenizer=SPLIT)),
+        ("bert", added("new york")),
+        ("mistral", lambda file: file["model"]["vocab"].update({"of▁the": 32000})),
+        ("mistral", lambda file: file["model"].update(ignore_merges=True)),
+    ],
+)
+def test_unsafe_pipelines_get_no_cache(name, change):
+    assert changed(name, change)._cache is None
+
+
+@functools.cache
+def with_greedy_token(name):
+    return changed(name, added("Fox!", lstrip=True, rstrip=True, normalized=name == "bert"))
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "mistral"])
+@settings(max_examples=50)
+@given(words=st.lists(st.sampled_from(["Fox!", "fox!", "a", "", "Fox", "é"]), max_size=8))
+def test_no_cut_beside_an_added_token(name, words):
+    assert_same_ids(with_greedy_token(name), [" ".join(words)])
+
+
+def test_the_table_is_bounded_and_never_pickled(monkeypatch):
+    tokenizer = fresh("gpt2")
+    size = len(pickle.dumps(tokenizer))
+    monkeypatch.setattr(chunk_cache, "MAX_BYTES", 200_000)
+    counts = []
+    for start in range(0, 200, 20):
+        assert_same_ids(tokenizer, corpus("en")[start : start + 20])
+        assert tokenizer._cache._table.nbytes <= 200_000
+        counts.append(tokenizer._cache._table.keys.count)
+    assert counts != sorted(counts)
+    assert len(pickle.dumps(tokenizer)) == size
+
+
+def test_the_cache_steps_aside_for_noise_and_comes_back():
+    tokenizer, rng = fresh("bert"), random.Random(0)
+    tokenizer.encode_batch(["".join(rng.choices("abcdefghijk ", k=500)) for _ in range(100)])
+    assert tokenizer._cache._table.keys.count == 0
+    for _ in range(40):
+        tokenizer.encode_batch(["the same few words again and again"] * 2000)
+    assert tokenizer._cache._table.keys.count == 6
+
+
+@given(st.lists(st.lists(st.text("ab猫", max_size=12), max_size=60), max_size=3))
+def test_the_key_table_numbers_keys_like_a_dict(rounds):
+    table, numbers = KeyTable(), {}
+    for keys in rounds:
+        packed = pack_texts(keys).utf8
+        found = table.add_all(packed.offsets, packed.values)
+        assert found.tolist() == [numbers.setdefault(key, len(numbers)) for key in keys]
+    np.testing.assert_array_equal(table.keys()[1], pack_texts(list(numbers)).utf8.values)
