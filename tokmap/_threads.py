@@ -72,3 +72,22 @@ def run_over_rows(
     cuts = np.searchsorted(offsets, np.arange(offsets[0] + grain, offsets[-1], grain))
     bounds = sorted({0, *cuts.tolist(), rows})
     return run_tasks(lambda i: task(bounds[i], bounds[i + 1]), len(bounds) - 1, n_threads)
+
+
+def run_interruptibly(task: Callable[[], Result]) -> Result:
+    """For one long call into an engine: Ctrl-C returns at once, and leaves it to end alone."""
+    from concurrent.futures import Future
+
+    outcome: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(task())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.1)
+    return outcome.result()

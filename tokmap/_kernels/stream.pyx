@@ -20,8 +20,6 @@ cdef enum:
     UNCHANGED = 4
     SAME = 0
     STRIPPED_MARK = 2
-    # Longer runs of marks are probed in parts, which keeps the work linear.
-    MAX_CLUSTER_BYTES = 96
 
 
 @cython.final
@@ -97,7 +95,6 @@ cdef class Stream:
         cdef int64_t end = start + char_width(self.text[start])
         while (
             end < limit
-            and end - start < MAX_CLUSTER_BYTES
             and self.traits[code_point(self.text + end)] & EXTENDS
             and not self.ends_barrier(end)
         ):

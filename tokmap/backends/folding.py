@@ -15,7 +15,9 @@ EXTENDS, UNCHANGED = 2, 4
 SAME, CHANGED, STRIPPED_MARK = 0, 1, 2
 
 CODE_POINTS = 0x110000
-MAX_CLUSTERS = 1 << 17
+# Larger tables serve the call that made them, and are not kept.
+MAX_BYTES = 16 << 20
+# Finding where a cluster may be cut takes a probe per character.
 MAX_SPLIT_CHARS = 8
 
 # Not marks, yet a normalizer may join them to the character before: joiners, Thai and Lao AM,
@@ -65,7 +67,8 @@ class Folding:
         """The tables with the clusters that the kernels missed in them."""
         found = Texts(Ragged.concat([Ragged(*table.keys()) for table in missing]))
         tables = self._extend(tables, list(dict.fromkeys(found.strings)))
-        self.tables = tables if tables.clusters.count <= MAX_CLUSTERS else self._ascii_only
+        is_small = tables.clusters.nbytes + tables.units.nbytes <= MAX_BYTES
+        self.tables = tables if is_small else self._ascii_only
         return tables
 
     def _extend(self, tables: Tables, clusters: list[str]) -> Tables:

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tokmap._errors import InputError
 from tokmap._kernels.packing import write_id_lists
-from tokmap._threads import run_over_rows
+from tokmap._threads import run_interruptibly, run_over_rows
 from tokmap.backends.protocol import UnencodableText
 from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts
@@ -88,7 +89,9 @@ class Engine:
         strings = texts.strings
 
         def encode_block(start: int, stop: int) -> Ragged:
-            return self._encode(strings[start:stop], start)
+            task = partial(self._encode, strings[start:stop], start)
+            is_long = texts.utf8.offsets[stop] - texts.utf8.offsets[start] > 2 * BLOCK_BYTES
+            return run_interruptibly(task) if is_long else task()
 
         return Ragged.concat(run_over_rows(encode_block, texts.utf8.offsets, BLOCK_BYTES, 1))
 

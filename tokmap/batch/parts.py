@@ -5,13 +5,22 @@ from functools import cached_property
 
 import numpy as np
 
+from tokmap._errors import InputError
 from tokmap._kernels import rows as row_kernels
 from tokmap.batch.lazy import Lazy
 from tokmap.text.ragged import Array
 
 # The edges of a sequence that nothing was cut from.
 UNCUT = (-1, -1, 2**31 - 1)
-MAX_ROW_TOKENS = 2**31 - 1
+MAX_TOKENS = 2**31 - 1
+
+
+def check_size(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(
+            f"this batch would have {tokens:,} tokens, and the limit is {MAX_TOKENS:,}: "
+            "work on fewer rows at a time"
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import numpy as np
 from tokmap._errors import InputError, InputTypeError, OutOfRangeError
 from tokmap.batch.columns import Columns
 from tokmap.batch.lazy import Lazy, join
-from tokmap.batch.parts import Origins, Spans, Tokens, Words
+from tokmap.batch.parts import Origins, Spans, Tokens, Words, check_size
 from tokmap.batch.sources import Sources
 from tokmap.text.ragged import Array, gather_runs, offsets_of
 from tokmap.text.vocabulary import common_vocabulary
@@ -123,6 +123,7 @@ def copy_runs(
     origins: Origins,
     edges_of: Callable[[Spans], Array],
 ) -> Columns:
+    check_size(offsets[-1])
     starts = np.ascontiguousarray(starts, np.int64)
 
     def gather(column: Array, fill: int) -> Array:
@@ -161,6 +162,7 @@ def concat(parts: Sequence[Columns]) -> Columns:
     for index, part in filled:
         if part.tokens.sequences != first.tokens.sequences:
             raise InputError(f"of batches {first_index} and {index}, only one holds pairs")
+    check_size(sum(len(part.tokens.ids) for part in parts))
     vocabulary = common_vocabulary([part.vocabulary for part in parts])
     parts = [part for _, part in filled]
 

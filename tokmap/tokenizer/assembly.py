@@ -11,7 +11,7 @@ from tokmap.backends.protocol import Backend, Pretokenizer, Pretokens, Template
 from tokmap.backends.spelling import Spelling
 from tokmap.batch.columns import Columns
 from tokmap.batch.lazy import Lazy
-from tokmap.batch.parts import Origins, Spans, Tokens, uncut_edges
+from tokmap.batch.parts import Origins, Spans, Tokens, check_size, uncut_edges
 from tokmap.batch.sources import Sources
 from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import Texts
@@ -101,6 +101,7 @@ def _lay_out(texts: Texts, text_ids: Ragged, template: Template) -> tuple[Tokens
     sequences = int(np.count_nonzero(template.slots < 0))
     rows = len(texts) // sequences
     size = len(text_ids.values) + rows * (len(template.slots) - sequences)
+    check_size(size)
     row_offsets, starts = np.empty(rows + 1, np.int64), np.empty(len(texts), np.int64)
     ids, types, sequence_ids = np.empty(size, np.int32), *np.empty((2, size), np.int8)
     fill_template(

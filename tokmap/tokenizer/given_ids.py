@@ -10,7 +10,7 @@ from tokmap._kernels.char_spans import trim_spans
 from tokmap.backends.protocol import Backend, UnencodableText
 from tokmap.batch.columns import Columns
 from tokmap.batch.lazy import Lazy
-from tokmap.batch.parts import Spans, Tokens, uncut_edges
+from tokmap.batch.parts import Spans, Tokens, check_size, uncut_edges
 from tokmap.batch.selection import PADDING, copy_runs
 from tokmap.text.ragged import Array, Ragged, offsets_of
 from tokmap.text.texts import Texts, pack_texts
@@ -25,6 +25,7 @@ Mended = tuple[Array, Array, int]
 
 def align_ids(backend: Backend, ids: Any, texts: Any, attention_mask: Any, trim: bool) -> Columns:
     given = checked_ids(ids, backend.vocabulary)
+    check_size(len(given.values))
     is_real = None if attention_mask is None else _check_mask(attention_mask, given)
     if is_real is None or is_real.all():
         return _align_unpadded(backend, given, texts, trim, lambda row, token: token)

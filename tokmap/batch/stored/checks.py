@@ -9,7 +9,7 @@ import numpy as np
 from tokmap._errors import InputError
 from tokmap._kernels import stored_rows
 from tokmap._threads import run_over_rows
-from tokmap.batch.parts import MAX_ROW_TOKENS, Spans, Tokens, Words
+from tokmap.batch.parts import MAX_TOKENS, Spans, Tokens, Words
 from tokmap.batch.stored.layout import Column, Kind, Stored
 from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import MAX_TEXT_BYTES
@@ -53,7 +53,7 @@ def _sound_column(name: str, arrays: Any, kind: Kind) -> Column:
         if not is_closed or (offsets[1:] < offsets[:-1]).any():
             raise InputError(f"the column {name} has offsets that do not fit its values")
     if kind.levels:
-        longest = MAX_TEXT_BYTES if kind.is_string else MAX_ROW_TOKENS
+        longest = MAX_TEXT_BYTES if kind.is_string else MAX_TOKENS
         refuse_rows(name, np.diff(column[0]) > longest, "is too long")
     if kind.is_string:
         _check_utf8(name, Ragged(*column[-2:]))
