@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokmap
-from tests.support import reference
+from tests.support import HUB_TOKENIZERS, needs_old_engine, reference
 
 COLUMNS = ["ids", "type_ids", "sequence_ids", "special_mask", "char_spans", "row_offsets"]
 COLUMNS += ["word_ids", "word_spans", "word_is_cut", "source_rows"]
@@ -98,6 +98,20 @@ def test_texts_are_told_apart_across_calls_and_joined_across_copies(windows):
     mixed = tokmap.Batch.concat([own_words[:1], own_words[1:], other]).pad()
     _, whole = tokmap.stitch(np.zeros((6, 6)), mixed)
     assert [whole.words(row) for row in range(3)] == [list("abcdefgh"), list("xy"), list("pqrst")]
+
+
+@needs_old_engine
+@pytest.mark.parametrize("stride", [1, 3])
+def test_hugging_faces_own_overflow_gives_back_all_the_words(stride):
+    transformers = pytest.importorskip("transformers")
+    live = transformers.AutoTokenizer.from_pretrained(HUB_TOKENIZERS["bert"])
+    pairs = [("who?", "Zbigniew unbelievably left Kazanlakov, a town"), ("why", LETTERS)]
+    options = {"max_length": 10, "truncation": "only_second", "return_overflowing_tokens": True}
+    windows = tokmap.from_hf(live(pairs, stride=stride, padding=True, **options), pairs)
+    _, joined = tokmap.stitch(windows.matrix("ids"), windows)
+    whole = tokmap.from_hf(live(pairs, padding=True), pairs)
+    for column in COLUMNS:
+        np.testing.assert_array_equal(getattr(joined, column), getattr(whole, column), column)
 
 
 def test_some_of_a_texts_windows_give_a_cut_row(windows):

@@ -165,6 +165,8 @@ def test_content_in_parts(tok):
     batch = tok.encode_chat(chat(parts), chat_template=template)
     assert (batch.texts, contents(batch)) == (["text:a image: text:text "], ["a|text"])
     assert group_texts(batch, "message") == ["atext"]
+    from_parquet = [np.array(chat(np.array(parts)))]
+    assert tok.encode_chat(from_parquet, chat_template=template).texts == batch.texts
 
 
 def test_groups_by_message_and_by_role(tok):
@@ -239,6 +241,7 @@ def test_templates_come_from_the_config_and_from_files_and_pickle(folder):
         ([chat("a"), ["b"]], {}, "message 0 of row 1 is of type str"),
         ([[{"from": "human"}]], {}, r"message 0 of row 0 has no 'role'.*\['from'\]"),
         ([chat("a", float("nan"))], {}, "content of message 1 of row 0 is nan"),
+        ([chat(b"a")], {}, "content of message 0 of row 0 is '<bytes>'"),
         ([chat("a"), chat(None)], {}, "fails on row 1.*content"),
         ([chat("\ud800")], {}, "row 0 .* lone surrogate"),
         ([chat("a")], {"add_special_tokens": True}, "no special tokens"),

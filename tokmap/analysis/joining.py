@@ -1,5 +1,6 @@
 """Whole rows out of their windows."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from tokmap._errors import InputError
 from tokmap._kernels.key_table import KeyTable
 from tokmap.batch.columns import Columns
+from tokmap.batch.lazy import Lazy
 from tokmap.batch.padding import unpad
-from tokmap.batch.parts import Spans
+from tokmap.batch.parts import Origins, Spans
 from tokmap.batch.selection import copy_runs
 from tokmap.pooling.plan import owners
-from tokmap.text.ragged import Array, offsets_of
+from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.words import TextWords
 
 
 class Joined(NamedTuple):
@@ -66,6 +69,9 @@ def join_windows(columns: Columns) -> Joined:
     is_last = np.flatnonzero(shifts + sizes == body_sizes[texts])
     lasts = order[first_of_each(texts[is_last], is_last, len(leaders))]
     whole = _copy_tokens(unpadded, sources[firsts], row_offsets, order[leaders], lasts)
+    text_ids = unpadded.origins.text_ids[order]
+    if (text_ids != whole.origins.text_ids[texts]).any():
+        whole = _with_all_words(whole, text_ids, texts)
     return Joined(
         whole, np.flatnonzero(columns.tokens.attention_mask)[sources], targets, contexts, firsts
     )
@@ -112,3 +118,45 @@ def _copy_tokens(
 
     offsets, origins = np.append(runs, len(tokens)), columns.origins.take(first_rows)
     return copy_runs(columns, row_offsets, tokens[runs], offsets, origins, edges_of)
+
+
+def _with_all_words(whole: Columns, text_ids: Array, texts: Array) -> Columns:
+    """Windows from `from_hf` each know only the words that they hold, so these are united."""
+    leaders, words = whole.origins.text_ids, whole.sources.words
+    fresh = Origins.fresh(*leaders.shape).text_ids
+
+    def unite() -> TextWords:
+        # Words that the caller gave are those of a whole text, so the first window's stand.
+        by_rank = words().by_rank
+        is_used = (by_rank[text_ids] & by_rank[leaders][texts]) | (text_ids == leaders[texts])
+        return _unite(words().take(text_ids[is_used]), fresh[texts][is_used], by_rank[leaders])
+
+    sources = replace(whole.sources.take(leaders.ravel()), words=Lazy(unite, words))
+    origins = replace(whole.origins, text_ids=fresh)
+    return Columns.linked(
+        whole.vocabulary,
+        sources,
+        origins,
+        whole.tokens,
+        whole.special,
+        whole.spans,
+        whole.n_threads,
+    )
+
+
+def _unite(words: TextWords, targets: Array, by_rank: Array) -> TextWords:
+    """Word k of target t reaches as far as word k does in any of the texts that go to t."""
+    counts = np.zeros(by_rank.size, np.int64)
+    np.maximum.at(counts, targets, words.spans.lengths)
+    offsets, old = offsets_of(counts), words.spans.offsets
+    each = np.arange(old[-1])
+    slots = each + (offsets[targets] - old[:-1])[owners(old)]
+    is_held = words.keys.values[:, 0] < words.keys.values[:, 1]
+    firsts = first_of_each(slots, np.where(is_held, each, each + len(each)), offsets[-1])
+
+    def widest(ranges: Array) -> Ragged:
+        united = ranges[firsts % max(len(each), 1)]
+        np.maximum.at(united[:, 1], slots[is_held], ranges[is_held, 1])
+        return Ragged(offsets, united)
+
+    return TextWords(widest(words.spans.values), widest(words.keys.values), by_rank.ravel())

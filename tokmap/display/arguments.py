@@ -6,21 +6,9 @@ import numpy as np
 
 from tokmap._arguments import check_integer
 from tokmap._errors import InputError, InputTypeError, OutOfRangeError
-from tokmap.pooling.arrays import is_tensor
+from tokmap.analysis.arrays import host_array
 from tokmap.pooling.groups import Groups
 from tokmap.text.ragged import Array
-
-
-def host_array(name: str, values: Any) -> Array:
-    """A NumPy array from an array, a list, or a tensor on any device, with or without gradients."""
-    if is_tensor(values):
-        values = values.detach().cpu()
-        is_narrow = values.is_floating_point() and values.element_size() < 4
-        values = values.float() if is_narrow else values  # NumPy has no bfloat16
-    try:
-        return np.asarray(values)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name} must be one array or tensor: {error}") from error
 
 
 def host_floats(name: str, values: Any) -> Array:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tokmap._errors import InputError
+from tokmap.analysis.arrays import host_array
 from tokmap.batch.batch import Batch
-from tokmap.display.arguments import check_row, host_array
+from tokmap.display.arguments import check_row
 from tokmap.pooling.groups import Groups, as_groups
 from tokmap.pooling.pool import pool_attention
 from tokmap.text.ragged import Array

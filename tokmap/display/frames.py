@@ -8,8 +8,8 @@ import numpy as np
 
 from tokmap._arguments import check_choice
 from tokmap._errors import InputError, import_extra
+from tokmap.analysis.arrays import host_array
 from tokmap.batch.batch import Batch
-from tokmap.display.arguments import host_array
 from tokmap.display.characters import counted
 from tokmap.text.ragged import Array
 

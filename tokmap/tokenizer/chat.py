@@ -21,6 +21,10 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 Message = dict[str, Any]
 
 
+class Placeholder(str):
+    """What a template sees of an image or any other object."""
+
+
 def render_chats(
     backend: Backend,
     conversations: Any,
@@ -117,7 +121,7 @@ def _read_messages(conversation: Any, row: int) -> list[Message]:
         if not isinstance(message.get("role"), str) or not message["role"].strip("\0"):
             raise InputError(f"{place} has no 'role'; its keys are {list(message)}")
         if "content" in message:
-            if not isinstance(message["content"], str | list | tuple | dict):
+            if type(message["content"]) not in (str, list, tuple, dict):
                 raise InputTypeError(f"the content of {place} is {message['content']!r}, not text")
             message["content"] = _trace(message["content"], index)
         for key in REASONING_KEYS:
@@ -140,13 +144,15 @@ def _plain(value: Any) -> Any:
         return {_plain(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, np.ndarray) and value.dtype == object:  # a list that pandas has read
+        return _plain(value.tolist())
     if isinstance(value, np.generic):
         return _plain(value.item())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: _plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
     if hasattr(value, "model_dump"):
         return _plain(value.model_dump())
-    return f"<{type(value).__name__}>"
+    return Placeholder(f"<{type(value).__name__}>")
 
 
 def _trace(content: Any, index: int) -> Any:
