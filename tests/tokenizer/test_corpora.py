@@ -33,7 +33,10 @@ DIFFERENCES = {
 }
 
 
-@pytest.fixture(scope="module", params=REFERENCE)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in REFERENCE],
+)
 def name(request):
     return request.param
 

@@ -1,0 +1,85 @@
+# Each target sets up what it needs from Python 3.11 or later and a C compiler.
+PYTHON ?= python3
+# More arguments for pytest, such as a path or `-k NAME`.
+PYTEST_ARGS ?=
+
+BIN := .venv/bin
+BIN_V1 := .venv-v1/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+PYTEST := -m pytest -q -rsfE --numprocesses auto --maxprocesses 4 --dist loadgroup
+KERNEL_SOURCES := setup.py $(wildcard $(addprefix tokmap/_kernels/*.,pyx pxd h))
+
+.PHONY: demo test test-v1 lint bench sanitize build build-sanitized dev dev-v1 clean
+
+demo: build
+	$(BIN)/tokmap attention "The old lighthouse keeper couldn't sleep, so he counted the boats." \
+		--model distilbert/distilbert-base-uncased --html attention.html
+
+test: dev
+	$(BIN)/python $(PYTEST) $(PYTEST_ARGS)
+
+# The tests that need no transformers, on tokenizers 1.0.
+test-v1: build dev-v1
+	$(BIN_V1)/python $(PYTEST) $(PYTEST_ARGS)
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint tokmap
+	$(BIN)/mypy
+
+bench: dev dev-v1
+	$(BIN)/python -m pytest -q benchmarks --benchmark-json build/bench-0.23.json $(PYTEST_ARGS)
+	$(BIN_V1)/python -m pytest -q benchmarks --benchmark-json build/bench-1.0.json $(PYTEST_ARGS)
+
+# The sanitized package is a copy under build/, so the kernels in the source tree stay as they are.
+SANITIZED := $(CURDIR)/build/sanitized/lib
+# The tests of what runs in kernels, but for the whole corpora.
+KERNEL_TESTS := $(addprefix tests/,analysis backends batch decoders pooling text tokenizer)
+# Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
+ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
+
+build-sanitized: .venv/installed
+	TOKMAP_SANITIZE=1 $(BIN)/python setup.py -q build \
+		--build-base build/sanitized --build-lib "$(SANITIZED)"
+
+sanitize: dev build-sanitized
+	LD_PRELOAD="$(ASAN_RUNTIME)" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH="$(SANITIZED)" \
+	$(BIN)/python $(PYTEST) --capture sys -o pythonpath="build/sanitized/lib ." \
+		-o testpaths="$(KERNEL_TESTS)" --ignore tests/tokenizer/test_corpora.py $(PYTEST_ARGS)
+
+# Installing compiles too. A second make sees that, and compiles only after a change.
+build: .venv/installed
+	@$(MAKE) --silent .venv/compiled
+
+dev: build .venv/developing
+
+dev-v1: .venv-v1/installed
+
+.venv/bin/python .venv-v1/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/python
+	$(BIN)/python $(INSTALL) pip setuptools Cython
+	$(BIN)/python $(INSTALL) --no-build-isolation --group tokenizers-v0 --editable ".[models]"
+	touch $@ .venv/compiled
+
+.venv/compiled: $(KERNEL_SOURCES)
+	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+.venv/developing: .venv/installed
+	$(BIN)/python $(INSTALL) --group dev
+	touch $@
+
+# This one runs the kernels that `build` compiled, so it gets the source tree through a path file.
+.venv-v1/installed: pyproject.toml constraints.txt | .venv-v1/bin/python
+	$(BIN_V1)/python $(INSTALL) pip
+	$(BIN_V1)/python scripts/requirements.py > .venv-v1/requirements.txt
+	$(BIN_V1)/python $(INSTALL) --group tokenizers-v1 --group test -r .venv-v1/requirements.txt
+	echo "$(CURDIR)" > "$$($(BIN_V1)/python -c 'import site; print(site.getsitepackages()[0])')/tokmap.pth"
+	touch $@
+
+clean:
+	rm -rf .venv .venv-* build dist tokmap.egg-info tokmap/_kernels/*.so attention.html
