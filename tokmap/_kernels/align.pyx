@@ -1,12 +1,12 @@
 """The aligner: each token's bytes, walked against the stream of its text."""
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memcmp
 
 from .buffers cimport first_byte
 from .flags cimport ADDED, SPECIAL, UNUSED
-from .key_table cimport load8
+from .key_table cimport load_first
 from .pieces cimport STRIPS_LEFT, STRIPS_RIGHT, Piece, Pieces
 from .stream cimport Edit, Stream
 from .utf8 cimport char_width, code_point, in_whitespace, is_continuation, trim_whitespace
@@ -23,10 +23,6 @@ cdef enum:
     # Steps of search that a text may spend per byte on finding its place again.
     SEARCH_STEPS = 32
     MAX_SKIPPED_TOKENS = 8
-
-cdef uint64_t HEAD_MASKS[9]
-for _size in range(9):
-    HEAD_MASKS[_size] = load8(b"\xff" * _size + bytes(8))
 
 
 @cython.final
@@ -128,9 +124,7 @@ cdef class Walk:
         while token < count and at + 9 <= size:
             piece = &pieces[ids[token]]
             start = at + (drops & (data[at] == SPACE) & (piece.spaced ^ 1))
-            if not piece.plain or (
-                load8(data + start) & HEAD_MASKS[min(piece.size, 8)] != piece.head
-            ):
+            if not piece.plain or load_first(data + start, min(piece.size, 8)) != piece.head:
                 break
             if piece.size > 8 and (
                 start + piece.size > size or memcmp(data + start, self.surface(token), piece.size)

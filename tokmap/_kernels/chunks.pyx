@@ -3,11 +3,11 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from .buffers cimport first_byte
-from .key_table cimport KeyTable, find_key
+from .key_table cimport Key, KeyTable, hash_of, key_of, short_key, slot_for
 from .utf8 cimport code_point, is_continuation, is_whitespace
 
 
@@ -15,7 +15,23 @@ cdef enum:
     # An entry is a count and that many ids or, for more, a count and where they are.
     INLINE_IDS = 3
     # Spaces are listed a stretch at a time, which takes no branch per byte.
-    STRETCH = 2048
+    STRETCH = 1024
+
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define tokmap_prefetch(address) __builtin_prefetch(address)
+    #else
+    #define tokmap_prefetch(address) ((void)(address))
+    #endif
+    """
+    void prefetch "tokmap_prefetch"(const void* address) noexcept nogil
+
+
+cdef struct Chunk:
+    Key key
+    uint64_t hash
+    const uint8_t* text
 
 
 cdef inline bint is_inert(uint32_t code, uint32_t marker) noexcept nogil:
@@ -23,6 +39,15 @@ cdef inline bint is_inert(uint32_t code, uint32_t marker) noexcept nogil:
     return 0xA0 < code < 0x10000 and code != marker and not (
         is_whitespace(code) or 0x600 <= code <= 0x605 or 0x890 <= code <= 0x891
         or code in (0x6DD, 0x70F, 0x8E2, 0xD4E, 0x180E)
+    )
+
+
+cdef bint are_inert(const uint8_t* space, uint32_t marker) noexcept nogil:
+    cdef const uint8_t* before = space - 1
+    while is_continuation(before[0]):
+        before -= 1
+    return (before[0] < 0x80 or is_inert(code_point(before), marker)) and (
+        space[1] < 0x80 or is_inert(code_point(space + 1), marker)
     )
 
 
@@ -44,16 +69,9 @@ cdef class Cutter:
 
     cdef inline bint cuts_at(self, const uint8_t* text, int64_t space) noexcept nogil:
         # The space has a byte on either side.
-        cdef int64_t before = space - 1
-        if not self.may_end[text[before]] & self.may_start[text[space + 1]]:
+        if not self.may_end[text[space - 1]] & self.may_start[text[space + 1]]:
             return False
-        if (text[before] | text[space + 1]) < 0x80:
-            return True
-        while is_continuation(text[before]):
-            before -= 1
-        return (text[before] < 0x80 or is_inert(code_point(text + before), self.marker)) and (
-            text[space + 1] < 0x80 or is_inert(code_point(text + space + 1), self.marker)
-        )
+        return (text[space - 1] | text[space + 1]) < 0x80 or are_inert(text + space, self.marker)
 
     def split_long(self, const int64_t[::1] offsets, const uint8_t[::1] text, int64_t size):
         """The flat positions of spaces that cut the texts into parts of about `size` bytes."""
@@ -93,36 +111,52 @@ cdef class Cutter:
         cdef const uint8_t* row_text
         cdef const int32_t* entry
         cdef int32_t ends[STRETCH + 1]
-        cdef int64_t row, size, start, stretch, at, count, i, written = 0
+        cdef Chunk chunks[STRETCH + 1]
+        cdef Chunk* chunk
+        cdef int64_t row, size, readable, start, stretch, at, spaces, count, i, written = 0
         cdef int64_t room = ids.shape[0] - INLINE_IDS
-        cdef int32_t number
         id_offsets[0] = 0
         with nogil:
             for row in range(offsets.shape[0] - 1):
                 row_text, size = data + offsets[row], offsets[row + 1] - offsets[row]
+                readable = text.shape[0] - offsets[row]
                 start = stretch = 0
                 while stretch < size:
-                    count = 0
+                    spaces = count = 0
                     for at in range(max(stretch, 1), min(stretch + STRETCH, size - 1)):
-                        ends[count] = <int32_t>at
-                        count += row_text[at] == 0x20
+                        ends[spaces] = <int32_t>at
+                        spaces += row_text[at] == 0x20
                     stretch += STRETCH
-                    ends[count] = <int32_t>size
-                    for i in range(count + (stretch >= size)):
+                    ends[spaces] = <int32_t>size
+                    # Three passes, so that the memory of each is on its way before it is read.
+                    for i in range(spaces + (stretch >= size)):
                         at = ends[i]
-                        if i < count and not self.cuts_at(row_text, at):
+                        if i < spaces and not self.cuts_at(row_text, at):
                             continue
-                        number = find_key(known, row_text + start, <int32_t>(at - start))
-                        if number < 0:
-                            missing.add(row_text + start, <int32_t>(at - start))
+                        chunk = &chunks[count]
+                        chunk.text = row_text + start
+                        if at - start <= 16 <= readable - start:
+                            chunk.key = short_key(chunk.text, <int32_t>(at - start))
                         else:
-                            entry = &entries[number, 0]
-                            if written + entry[0] > room:
-                                pass
-                            elif entry[0] <= INLINE_IDS:
-                                memcpy(&ids[written], entry + 1, INLINE_IDS * 4)
-                            else:
-                                memcpy(&ids[written], &long_ids[entry[1]], entry[0] * <size_t>4)
-                            written += entry[0]
+                            chunk.key = key_of(chunk.text, <int32_t>(at - start))
+                        chunk.hash = hash_of(&chunk.key)
+                        prefetch(&known.slots[chunk.hash & known.mask])
                         start = at + self.dropped
+                        count += 1
+                    for i in range(count):
+                        chunk = &chunks[i]
+                        chunk.key.number = slot_for(known, &chunk.key, chunk.hash, chunk.text).number
+                        if chunk.key.number < 0:
+                            missing.add(chunk.text, chunk.key.size)
+                        else:
+                            prefetch(&entries[chunk.key.number, 0])
+                    for i in range(0 if missing.count else count):
+                        entry = &entries[chunks[i].key.number, 0]
+                        if written + entry[0] > room:
+                            pass
+                        elif entry[0] <= INLINE_IDS:
+                            memcpy(&ids[written], entry + 1, INLINE_IDS * 4)
+                        else:
+                            memcpy(&ids[written], &long_ids[entry[1]], entry[0] * <size_t>4)
+                        written += entry[0]
                 id_offsets[row + 1] = written

@@ -1,6 +1,6 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 
 from .buffers cimport Buffer
 
@@ -32,10 +32,11 @@ cdef inline uint64_t load8(const uint8_t* at) noexcept nogil:
     return word
 
 
-cdef inline uint64_t load4(const uint8_t* at) noexcept nogil:
-    cdef uint32_t word
-    memcpy(&word, at, 4)
-    return word
+cdef inline uint64_t load_first(const uint8_t* at, int64_t size) noexcept nogil:
+    # Reads 8 bytes and keeps the first `size`, from 0 to 8, in either byte order.
+    return load8(at) & load8(
+        <const uint8_t*>b"\xff\xff\xff\xff\xff\xff\xff\xff\0\0\0\0\0\0\0\0" + 8 - size
+    )
 
 
 cdef inline uint64_t mix(uint64_t word) noexcept nogil:
@@ -43,32 +44,36 @@ cdef inline uint64_t mix(uint64_t word) noexcept nogil:
     return word ^ word >> 32
 
 
+cdef inline Key short_key(const uint8_t* text, int32_t size) noexcept nogil:
+    # For up to 16 bytes, where 16 can be read. It has no branch to mispredict.
+    cdef int32_t in_head = min(size, 8)
+    return Key(load_first(text, in_head), load_first(text + 8, size - in_head), size, -1)
+
+
 cdef inline Key key_of(const uint8_t* text, int32_t size) noexcept nogil:
-    cdef Key key
+    cdef uint8_t padded[16]
+    cdef uint64_t tail
     cdef int32_t at = 8
-    key.head = key.tail = 0
-    key.size = size
-    key.number = -1
-    if size >= 8:
-        key.head = load8(text)
-        key.tail = load8(text + size - 8)
-        while at < size - 8:
-            key.tail = mix(key.tail) + load8(text + at)
-            at += 8
-    elif size >= 4:
-        key.head = load4(text) | load4(text + size - 4) << 32
-    elif size:
-        key.head = text[0] | text[size >> 1] << 8 | text[size - 1] << 16
-    return key
+    if size <= 16:
+        memset(padded, 0, 16)
+        memcpy(padded, text, size)
+        return short_key(padded, size)
+    tail = load8(text + size - 8)
+    while at < size - 8:
+        tail = mix(tail) + load8(text + at)
+        at += 8
+    return Key(load8(text), tail, size, -1)
 
 
 cdef inline uint64_t hash_of(const Key* key) noexcept nogil:
     return mix(mix(key.head + key.size) + key.tail)
 
 
-cdef inline Key* slot_for(KeyTable table, const Key* key, const uint8_t* text) noexcept nogil:
+cdef inline Key* slot_for(
+    KeyTable table, const Key* key, uint64_t hash, const uint8_t* text
+) noexcept nogil:
     # The key's slot, or the empty one (number -1) where it would go.
-    cdef uint64_t at = hash_of(key)
+    cdef uint64_t at = hash
     cdef Key* slot
     while True:
         slot = &table.slots[at & table.mask]
@@ -84,4 +89,4 @@ cdef inline Key* slot_for(KeyTable table, const Key* key, const uint8_t* text) n
 
 cdef inline int32_t find_key(KeyTable table, const uint8_t* text, int32_t size) noexcept nogil:
     cdef Key key = key_of(text, size)
-    return slot_for(table, &key, text).number
+    return slot_for(table, &key, hash_of(&key), text).number

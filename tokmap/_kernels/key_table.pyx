@@ -44,12 +44,12 @@ cdef class KeyTable:
 
     cdef int32_t add(self, const uint8_t* text, int32_t size) except -1 nogil:
         cdef Key key = key_of(text, size)
-        cdef Key* slot = slot_for(self, &key, text)
+        cdef Key* slot = slot_for(self, &key, hash_of(&key), text)
         if slot.number >= 0:
             return slot.number
         if <uint64_t>self.count * 2 > self.mask:
             self.grow()
-            slot = slot_for(self, &key, text)
+            slot = slot_for(self, &key, hash_of(&key), text)
         reserve(&self.text, self.text_size + size)
         reserve(&self.ends, (self.count + 2) * 8)
         memcpy(self.text.data + self.text_size, text, size)
