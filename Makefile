@@ -9,7 +9,8 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest -q -rsfE --numprocesses auto --maxprocesses 4 --dist loadgroup
 KERNEL_SOURCES := setup.py $(wildcard $(addprefix tokmap/_kernels/*.,pyx pxd h))
 
-.PHONY: demo test test-v1 lint bench sanitize build build-sanitized dev dev-v1 clean
+.PHONY: demo test test-v1 lint bench sanitize fuzz check-installs reference pin-api
+.PHONY: build build-sanitized dev dev-v1 clean
 
 demo: build
 	$(BIN)/tokmap attention "The old lighthouse keeper couldn't sleep, so he counted the boats." \
@@ -25,7 +26,7 @@ test-v1: build dev-v1
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/cython-lint tokmap
+	PATH="$(BIN):$$PATH" cython-lint tokmap
 	$(BIN)/mypy
 
 bench: dev dev-v1
@@ -38,16 +39,43 @@ SANITIZED := $(CURDIR)/build/sanitized/lib
 KERNEL_TESTS := $(addprefix tests/,analysis backends batch decoders pooling text tokenizer)
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
 ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
+# Python's own allocator would hide an overrun of a small object.
+UNDER_ASAN := ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+	PYTHONSAFEPATH=1
 
 build-sanitized: .venv/installed
 	TOKMAP_SANITIZE=1 $(BIN)/python setup.py -q build \
 		--build-base build/sanitized --build-lib "$(SANITIZED)"
 
 sanitize: dev build-sanitized
-	LD_PRELOAD="$(ASAN_RUNTIME)" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-	PYTHONMALLOC=malloc PYTHONSAFEPATH=1 PYTHONPATH="$(SANITIZED)" \
+	LD_PRELOAD="$(ASAN_RUNTIME)" $(UNDER_ASAN) PYTHONPATH="$(SANITIZED):$(CURDIR)" \
 	$(BIN)/python $(PYTEST) --capture sys -o pythonpath="build/sanitized/lib ." \
 		-o testpaths="$(KERNEL_TESTS)" --ignore tests/tokenizer/test_corpora.py $(PYTEST_ARGS)
+
+# With clang the kernels guide the fuzzer too. With gcc they are only sanitized.
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS ?= rwkv decoder_json store chess align
+FUZZ_COMPILER = $(if $(shell command -v clang),CC=clang CFLAGS=-fsanitize=fuzzer-no-link)
+FUZZ_RUNTIME = $(shell $(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
+
+fuzz: dev .venv/fuzzing
+	$(FUZZ_COMPILER) TOKMAP_SANITIZE=1 $(BIN)/python setup.py -q build \
+		--build-base build/fuzz --build-lib build/fuzz/lib
+	for target in $(FUZZ_TARGETS); do \
+		LD_PRELOAD="$(FUZZ_RUNTIME)" $(UNDER_ASAN) PYTHONPATH="$(CURDIR)/build/fuzz/lib:$(CURDIR)" \
+		$(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) || finds="$$finds $$target"; \
+	done; test -z "$$finds" || { echo "Finds, saved in build/fuzz:$$finds"; exit 1; }
+
+# Names of checks, such as `wheel lowest`, in CHECKS run only those.
+check-installs: dev
+	$(BIN)/python scripts/check_installs.py $(CHECKS)
+
+reference: build
+	$(BIN)/python -m scripts.make_reference
+
+# Adds new public names to tests/public_api.json. It refuses to drop or change one.
+pin-api: build
+	$(BIN)/python -m scripts.public_api
 
 # Installing compiles too. A second make sees that, and compiles only after a change.
 build: .venv/installed
@@ -71,6 +99,10 @@ dev-v1: .venv-v1/installed
 
 .venv/developing: .venv/installed
 	$(BIN)/python $(INSTALL) --group dev
+	touch $@
+
+.venv/fuzzing: .venv/developing
+	$(BIN)/python $(INSTALL) --group fuzz
 	touch $@
 
 # This one runs the kernels that `build` compiled, so it gets the source tree through a path file.

@@ -50,6 +50,7 @@ setup(
             "wraparound": False,
             "cdivision": True,
             "auto_pickle": False,
+            "show_performance_hints": not SANITIZE,
         },
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},
