@@ -10,6 +10,8 @@ from tokmap.analysis.stitching import stitch
 from tokmap.analysis.surprisal import surprisal
 from tokmap.batch.batch import Batch
 from tokmap.batch.encoding import Encoding
+from tokmap.corpus.encoding import encode_corpus
+from tokmap.corpus.reading import Corpus, open_corpus
 from tokmap.display.page import attention_page
 from tokmap.display.plot import plot_attention
 from tokmap.display.shading import shade_words
@@ -22,6 +24,7 @@ from tokmap.tokenizer.tokenizer import Tokenizer
 __all__ = [
     "AlignmentError",
     "Batch",
+    "Corpus",
     "Encoding",
     "Groups",
     "Tokenizer",
@@ -29,8 +32,10 @@ __all__ = [
     "WordStatistics",
     "attention_page",
     "decoders",
+    "encode_corpus",
     "from_hf",
     "load",
+    "open_corpus",
     "plot_attention",
     "pool",
     "pool_attention",

@@ -55,7 +55,7 @@ class Batch(TokenColumns):
     def __getitem__(self, index: slice | list[int] | list[bool] | Array) -> "Batch": ...
     def __getitem__(self, index: Any) -> "Encoding | Batch":
         """An `Encoding` for an integer; a `Batch` for a slice, an index array or a mask."""
-        if _is_integer(index):
+        if is_integer(index):
             return Encoding(self, selection.check_row(int(index), len(self)))
         return Batch(selection.select(self._columns, index))
 
@@ -156,7 +156,7 @@ class Batch(TokenColumns):
         return self._encoding(row).words
 
     def _encoding(self, row: int) -> Encoding:
-        if not _is_integer(row):
+        if not is_integer(row):
             raise InputTypeError(f"row must be one integer, not {row!r}")
         return self[row]
 
@@ -326,7 +326,7 @@ class Batch(TokenColumns):
         return queries.span_to_tokens(self._columns, rows, spans, sequence, partial)
 
 
-def _is_integer(value: object) -> bool:
+def is_integer(value: object) -> bool:
     if isinstance(value, int):
         return not isinstance(value, bool)
     is_scalar = getattr(value, "ndim", None) == 0

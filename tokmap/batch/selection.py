@@ -19,34 +19,36 @@ PADDING = -1
 
 def select(columns: Columns, index: Any) -> Columns:
     """The rows of a slice, an index array or a mask."""
-    count = len(columns)
-    try:
-        if isinstance(index, slice):
-            start, stop, step = index.indices(count)
-            if step == 1:
-                return slice_rows(columns, start, max(start, stop))
-            index = np.arange(start, stop, step)
-        rows = np.asarray(index)
-    except (TypeError, ValueError) as error:
-        raise InputTypeError(f"cannot index a batch with {index!r}: {error}") from None
-    if isinstance(index, tuple) or rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iub"):
-        raise InputTypeError(
-            f"a batch is indexed by an integer, a slice, or one array of rows, not by {index!r}"
-        )
-    if rows.dtype == bool:
-        if len(rows) != count:
-            raise OutOfRangeError(f"the mask has {len(rows)} rows, but the batch has {count}")
-        rows = np.flatnonzero(rows)
-    for row in (rows.min(), rows.max()) if rows.size else ():
-        check_row(int(row), count)
-    rows = rows.astype(np.int64) % max(count, 1)
-    tokens = columns.tokens
+    rows, tokens = check_rows(index, len(columns)), columns.tokens
+    if isinstance(rows, range) and rows.step == 1:
+        return slice_rows(columns, rows.start, rows.start + len(rows))
+    rows = np.asarray(rows, np.int64)
     return copy_rows(columns, rows, tokens.row_offsets[rows, None], tokens.lengths[rows, None])
 
 
-def check_row(row: int, count: int) -> int:
+def check_rows(index: Any, count: int, holder: str = "batch") -> Array | range:
+    try:
+        if isinstance(index, slice):
+            return range(count)[index]
+        rows = np.asarray(index)
+    except (TypeError, ValueError) as error:
+        raise InputTypeError(f"cannot index a {holder} with {index!r}: {error}") from None
+    if isinstance(index, tuple) or rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iub"):
+        raise InputTypeError(
+            f"a {holder} is indexed by an integer, a slice, or one array of rows, not by {index!r}"
+        )
+    if rows.dtype == bool:
+        if len(rows) != count:
+            raise OutOfRangeError(f"the mask has {len(rows)} rows, but the {holder} has {count}")
+        rows = np.flatnonzero(rows)
+    for row in (rows.min(), rows.max()) if rows.size else ():
+        check_row(int(row), count, holder)
+    return rows.astype(np.int64) % max(count, 1)
+
+
+def check_row(row: int, count: int, holder: str = "batch") -> int:
     if not -count <= row < count:
-        raise OutOfRangeError(f"row {row} is out of range for a batch of {count} rows")
+        raise OutOfRangeError(f"row {row} is out of range for a {holder} of {count} rows")
     return row % count
 
 

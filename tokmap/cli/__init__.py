@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 from tokmap._errors import TokmapError
 from tokmap.cli.attention import attention
+from tokmap.cli.corpora import encode, info
 from tokmap.cli.show import show
 from tokmap.display.characters import visible
 
@@ -53,6 +54,8 @@ def start() -> None:
 
 app.command()(show)
 app.command()(attention)
+app.command()(encode)
+app.command()(info)
 
 
 def main() -> None:

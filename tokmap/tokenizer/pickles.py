@@ -26,7 +26,8 @@ TIKTOKEN_FIELDS = ("pat_str", "mergeable_ranks", "special_tokens")
 
 
 def reduce_tokenizer(backend: Backend) -> tuple[Any, ...]:
-    kind, (*arguments,) = backend.__reduce__()
+    reduced: Any = backend.__reduce__()
+    kind, arguments = reduced[0], list(reduced[1])
     if isinstance(backend, HuggingFace):
         arguments[1] = asdict(backend.settings)
     elif isinstance(backend, Tiktoken):
@@ -39,7 +40,7 @@ def reduce_tokenizer(backend: Backend) -> tuple[Any, ...]:
 
 def unpickle_tokenizer(state: dict[str, Any]) -> Tokenizer:
     check_version(state["format_version"], "this pickled tokenizer")
-    kind, (*arguments,) = ENGINES.get(state["engine"]), state["arguments"]
+    kind, arguments = ENGINES.get(state["engine"]), list(state["arguments"])
     if kind is None:
         raise InputError(f"this tokmap has no engine {state['engine']!r} to unpickle: upgrade it")
     if issubclass(kind, HuggingFace):

@@ -1,0 +1,182 @@
+import gzip
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+
+import tokmap
+from tests.batch.stored.samples import contents
+from tests.corpus import small
+from tests.corpus.small import snapshot, write_lines
+
+
+@pytest.fixture
+def book(tmp_path):
+    return write_lines(tmp_path / "book.txt", small.lines())
+
+
+def encode(paths, out, **options):
+    return tokmap.encode_corpus(paths, out, options.pop("tokenizer", small.tokenizer()), **options)
+
+
+def identities(folder):
+    return {path.name: path.stat().st_ino for path in folder.glob("*.arrow")}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"words": "tokenizer", "max_length": 12, "truncation_side": "left"},
+        {"words": re.compile("[aeiou]+"), "add_special_tokens": False, "n_threads": 1},
+        {"max_length": 32, "padding": 32},
+    ],
+)
+def test_rows_are_those_of_encode_batch_in_input_order(tmp_path, book, options):
+    other = write_lines(tmp_path / "a.txt", ["the boat", "", "the man"])
+    corpus = encode([book, other], tmp_path / "out", **options)
+    live = small.tokenizer().encode_batch([*small.lines(), "the boat", "the man"], **options)
+    assert contents(corpus[:]) == contents(live)
+    assert (corpus.locate(0), corpus.locate(-1)) == ((book, 1), (other, 3))
+
+
+def test_every_executor_writes_the_same_bytes(tmp_path, book):
+    packed = tmp_path / "packed.txt.gz"
+    packed.write_bytes(gzip.compress(book.read_bytes()))
+    encode([book, packed], tmp_path / "own")
+    spawn = multiprocessing.get_context("spawn")
+    for name, pool in [("t", ThreadPoolExecutor(3)), ("p", ProcessPoolExecutor(1, spawn))]:
+        with pool:
+            encode([book, packed], tmp_path / name, executor=pool)
+        assert snapshot(tmp_path / name) == snapshot(tmp_path / "own")
+
+
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path):
+    book, out = write_lines(tmp_path / "book.txt", small.lines(600)), tmp_path / "out"
+    (tmp_path / "small.json").write_text(small.definition())
+    code = (
+        "import sys, tokmap; tokmap.corpus.parts.PART_BYTES = 400;"
+        "tokmap.encode_corpus(*sys.argv[1:])"
+    )
+    for shards in (3, 25):
+        with subprocess.Popen(
+            [sys.executable, "-c", code, book, out, tmp_path / "small.json"]
+        ) as run:
+            while run.poll() is None and len(list(out.glob("*.arrow"))) < shards:
+                time.sleep(0.002)
+            run.kill()
+        with pytest.raises(tokmap.TokmapError, match="unfinished"):
+            tokmap.open_corpus(out)
+    (out / ".tokmap-0.tmp").write_bytes(b"half a shard")
+    finished = identities(out)
+    for folder in (out, tmp_path / "clean"):
+        encode(book, folder, tokenizer=tmp_path / "small.json")
+    assert snapshot(out) == snapshot(tmp_path / "clean")
+    assert finished.items() <= identities(out).items()
+
+
+def test_a_second_run_replaces_only_damaged_shards(tmp_path, book):
+    encode(book, out := tmp_path / "out")
+    clean, before = snapshot(out), identities(out)
+    os.truncate(out / "shard-000001.arrow", 100)
+    os.utime(book, (0, 0))
+    encode(book, out, max_length=None, n_threads=1)
+    assert snapshot(out) == clean
+    assert [name for name, inode in identities(out).items() if before[name] != inode] == [
+        "shard-000001.arrow"
+    ]
+
+
+def test_a_change_is_refused_and_nothing_is_touched(tmp_path, book):
+    encode(book, out := tmp_path / "out")
+    clean = snapshot(out)
+
+    def refused(message, paths=book, **options):
+        with pytest.raises(tokmap.TokmapError, match=message):
+            encode(paths, out, **options)
+        assert snapshot(out) == clean
+
+    refused("tokenizer is not the same", tokenizer=small.tokenizer(lowercase=False))
+    refused("max_length was unset and is now 9", max_length=9)
+    refused("words was unset", words=re.compile("a"))
+    refused("column was 'text' and is now 'body'", column="body")
+    refused("had 1 files and now has 2", [book, book])
+    book.write_bytes(book.read_bytes()[:-2] + b"#\n")
+    refused("book.txt has changed")
+
+
+def test_after_a_bad_row_is_mended_the_finished_shards_are_kept(tmp_path, book):
+    good, out = book.read_bytes(), tmp_path / "out"
+    book.write_bytes(good + b"caf\xe9\n" + good)
+    with pytest.raises(tokmap.TokmapError, match=r"book\.txt, line 61"):
+        encode(book, out)
+    first = identities(out)["shard-000005.arrow"]
+
+    book.write_bytes(b"#" + good[1:])
+    with pytest.raises(tokmap.TokmapError, match="has changed"):
+        encode(book, out)
+    book.write_bytes(good + "café\n".encode())
+    encode(book, out)
+    encode(book, tmp_path / "clean")
+    assert snapshot(out) == snapshot(tmp_path / "clean")
+    assert identities(out)["shard-000005.arrow"] == first
+
+
+def test_a_run_that_finished_nothing_binds_nothing(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", ['{"body": "the boat"}'])
+    with pytest.raises(tokmap.TokmapError, match="no column"):
+        encode(path, tmp_path / "out")
+    assert encode(path, tmp_path / "out", column="body")[0].words == ["the", "boat"]
+
+
+def test_a_row_that_the_tokenizer_refuses_is_named_by_its_line(tmp_path):
+    path = write_lines(tmp_path / "games.txt", ["e4 e5"] * 100 + ["", "e4 ?!"])
+    with pytest.raises(tokmap.TokmapError, match=r"games\.txt, line 102: .*\?"):
+        encode(path, tmp_path / "out", tokenizer="chess:san")
+
+
+def test_an_input_that_changes_during_the_run_is_refused(tmp_path, book):
+    class Meddling(Executor):
+        def submit(self, task):
+            (done := Future()).set_result(task())
+            book.write_bytes(book.read_bytes().upper())
+            return done
+
+    with pytest.raises(tokmap.TokmapError, match="changed while"):
+        encode(book, tmp_path / "out", executor=Meddling())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"padding": True}, "batches"),
+        ({"pairs": ["a"]}, "pairs is no option"),
+        ({"words": [["a"]]}, "rule"),
+        ({"words": "letters"}, "'letters'"),
+        ({"executor": 4}, "Executor"),
+        ({"column": 0}, "column"),
+    ],
+)
+def test_bad_options_write_nothing(tmp_path, book, options, message):
+    with pytest.raises(tokmap.TokmapError, match=message):
+        encode(book, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_paths(tmp_path, book):
+    (tmp_path / "manifest.json").write_text('{"name": "my app"}')
+    for paths, out, message in [
+        (tmp_path / "gone.txt", tmp_path / "out", "no such file"),
+        (tmp_path, tmp_path / "out", "folder"),
+        ([], tmp_path / "out", "no file"),
+        (book, book, "cannot write"),
+        (book, tmp_path, "not the manifest"),
+    ]:
+        with pytest.raises(tokmap.TokmapError, match=message):
+            encode(paths, out)
+    assert (tmp_path / "manifest.json").read_text() == '{"name": "my app"}'

@@ -1,0 +1,47 @@
+"""Running tasks on any executor, and reaching a Dask cluster."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Executor, Future, wait
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tokmap._errors import FileError, import_extra
+
+Result = TypeVar("Result")
+
+CONNECT_SECONDS = 10
+
+
+def in_order(
+    executor: Executor, tasks: Iterable[Callable[[], Result]], ahead: int
+) -> Generator[Result, None, None]:
+    """Like `Executor.map`, which would take every task, and the data it carries, at once."""
+    waiting: deque[Future[Result]] = deque()
+    try:
+        for task in tasks:
+            waiting.append(executor.submit(task))
+            while len(waiting) >= ahead or (waiting and waiting[0].done()):
+                yield waiting[0].result()
+                waiting.popleft()
+        while waiting:
+            yield waiting[0].result()
+            waiting.popleft()
+    finally:
+        wait([future for future in waiting if not future.cancel()])
+
+
+@contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    distributed = import_extra("distributed", "dask")
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except (distributed.KilledWorker, CancelledError) as error:
+            raise FileError(
+                f"the Dask cluster at {address} gave up; run the command again to resume: {error}"
+            ) from None

@@ -1,0 +1,158 @@
+"""An encoded corpus. A shard is mapped and checked when one of its rows is first read."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from tokmap._arguments import check_integer
+from tokmap._errors import InputError, InputTypeError
+from tokmap._files import PathLike, check_path
+from tokmap.batch import selection
+from tokmap.batch.batch import Batch, is_integer
+from tokmap.batch.encoding import Encoding
+from tokmap.batch.stored.files import CHECKSUM, read_table
+from tokmap.batch.stored.tables import from_table, read_numbers
+from tokmap.corpus.batching import like_lengths, pools
+from tokmap.corpus.manifests import read_manifest, shard_path
+from tokmap.corpus.shards import LINE, unpadded_lengths
+from tokmap.text.ragged import Array, offsets_of
+
+# Linux allows a process 65,530 mappings.
+MAX_OPEN_SHARDS = 1 << 14
+
+
+class Shard(NamedTuple):
+    batch: Batch
+    lines: Array
+
+
+class Corpus:
+    """The rows that `encode_corpus` wrote. It is a map-style dataset, and pickles as its path.
+
+    `source_rows` of any batch from it are the rows' numbers in the corpus.
+    """
+
+    def __init__(self, _folder: Path) -> None:
+        manifest = read_manifest(_folder)
+        if "shards" not in manifest:
+            raise InputError(f"{_folder} is unfinished: run the same encoding again to resume it")
+        self._folder, self._entries = _folder, manifest["shards"]
+        self._padding_side = manifest["options"].get("padding_side")
+        self._paths = [each["path"] for each in manifest["inputs"] for _ in each["parts"]]
+        self._starts = offsets_of([entry["rows"] for entry in self._entries])
+        check_integer("the rows of a corpus", len(self))
+        self._open: dict[int, Shard] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return open_corpus, (str(self._folder),)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __repr__(self) -> str:
+        tokens = sum(entry["tokens"] for entry in self._entries)
+        return f"<Corpus of {len(self)} rows, {tokens} tokens, in {str(self._folder)!r}>"
+
+    def __iter__(self) -> Iterator[Encoding]:
+        for index in range(len(self._entries)):
+            yield from self._load(index).batch
+
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> Encoding: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | list[bool] | Array) -> Batch: ...
+    def __getitem__(self, index: Any) -> Encoding | Batch:
+        """An `Encoding` for an integer; a `Batch` for a slice, an index array or a mask."""
+        if is_integer(index):
+            shard, row = self._find(index)
+            return self._shard(shard, self._open).batch[row]
+        rows = selection.check_rows(index, len(self), "corpus")
+        return self._take(np.asarray(rows, np.int64), self._open)
+
+    def __getitems__(self, rows: list[int]) -> Batch:
+        """What a torch `DataLoader` calls, so that its `collate_fn` gets one `Batch`."""
+        return self[rows]
+
+    def locate(self, row: int) -> tuple[Path, int]:
+        """The row's input file, and its first line there or its Parquet row, counted from 1."""
+        if not is_integer(row):
+            raise InputTypeError(f"row must be one integer, not {row!r}")
+        shard, row = self._find(row)
+        return Path(self._paths[shard]), int(self._shard(shard, self._open).lines[row])
+
+    def batches(self, max_tokens: int) -> Iterator[Batch]:
+        """Every row once, in padded batches of like lengths that have at most `max_tokens`.
+
+        Under 5% of any batch is padding. Memory does not grow with the corpus.
+        """
+        planned = self._plan(self._check_fit(max_tokens))
+        return (self._take(rows, held).pad(side=self._padding_side) for rows, held in planned)
+
+    def batch_rows(self, max_tokens: int) -> list[list[int]]:
+        """The rows of each of `batches(max_tokens)`, for a `DataLoader`'s `batch_sampler`."""
+        return [rows.tolist() for rows, _ in self._plan(self._check_fit(max_tokens))]
+
+    def _check_fit(self, max_tokens: int) -> int:
+        max_tokens = check_integer("max_tokens", max_tokens, minimum=1)
+        index, entry = max(enumerate(self._entries), key=lambda each: each[1]["longest"])
+        if entry["longest"] > max_tokens:
+            lengths = unpadded_lengths(self._shard(index, self._open).batch._columns)
+            row = int(self._starts[index] + lengths.argmax())
+            path, line = self.locate(row)
+            raise InputError(
+                f"row {row} ({path}:{line}) has {entry['longest']} tokens, more than "
+                f"max_tokens={max_tokens}: raise that, or encode the corpus with max_length"
+            )
+        return max_tokens
+
+    def _plan(self, max_tokens: int) -> Iterator[tuple[Array, dict[int, Shard]]]:
+        """Each batch's rows, with their shards, which are let go when their run is done."""
+        for pool in pools([entry["tokens"] for entry in self._entries], max_tokens):
+            held = {index: self._load(index) for index in pool}
+            lengths = [unpadded_lengths(shard.batch._columns) for shard in held.values()]
+            for rows in like_lengths(np.concatenate(lengths), max_tokens):
+                yield rows + self._starts[pool.start], held
+
+    def _find(self, row: Any) -> tuple[int, int]:
+        row = selection.check_row(int(row), len(self), "corpus")
+        shard = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return shard, row - int(self._starts[shard])
+
+    def _take(self, rows: Array, held: dict[int, Shard]) -> Batch:
+        if not len(rows):
+            return self._shard(0, held).batch[:0]
+        shards = np.searchsorted(self._starts, rows, side="right") - 1
+        order = np.argsort(shards, kind="stable")
+        used, firsts = np.unique(shards[order], return_index=True)
+        batch = Batch.concat(
+            self._shard(shard, held).batch[rows[chosen] - self._starts[shard]]
+            for shard, chosen in zip(used.tolist(), np.split(order, firsts[1:]), strict=True)
+        )
+        return batch[np.argsort(order)] if (np.diff(shards) < 0).any() else batch
+
+    def _shard(self, index: int, held: dict[int, Shard]) -> Shard:
+        shard = held.get(index) or self._load(index)
+        if len(held) >= MAX_OPEN_SHARDS:
+            held.clear()
+        return held.setdefault(index, shard)
+
+    def _load(self, index: int) -> Shard:
+        path, entry = shard_path(self._folder, index), self._entries[index]
+        table = read_table(path)
+        if (table.schema.metadata[CHECKSUM].decode(), len(table)) != (
+            entry["checksum"],
+            entry["rows"],
+        ):
+            raise InputError(f"{path} is not the shard that this corpus's manifest lists")
+        columns = from_table(table, str(path))
+        rows = np.arange(*self._starts[index : index + 2], dtype=np.int32)
+        columns = replace(columns, origins=replace(columns.origins, source_rows=rows))
+        return Shard(Batch(columns), read_numbers(table, LINE, np.int64))
+
+
+def open_corpus(out: PathLike) -> Corpus:
+    """Open the folder that `encode_corpus` or `tokmap encode` wrote. Only its manifest is read."""
+    return Corpus(check_path("out", out).absolute())

@@ -1,0 +1,89 @@
+"""What decides a corpus's content beside its inputs: the tokenizer, the column and the options."""
+
+import hashlib
+import inspect
+import io
+import pickle
+import zlib
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from tokmap._errors import InputError, InputTypeError
+from tokmap.batch.batch import Batch
+from tokmap.text.words import is_rule
+from tokmap.tokenizer.tokenizer import Tokenizer
+
+# These change how rows are made, but never what they are.
+SPEED_OPTIONS = ("n_threads", "cache")
+PAIR_OPTIONS = ("texts", "pairs", "pair_words")
+
+
+class Recipe:
+    """Pickles as bytes made once, which a worker unpickles once for all its tasks."""
+
+    def __init__(self, tokenizer: Tokenizer, options: dict[str, Any]) -> None:
+        self.tokenizer, self.options = tokenizer, options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self.packed,)
+
+    @cached_property
+    def packed(self) -> bytes:
+        return zlib.compress(pickle.dumps((self.tokenizer, self.options)), 1)
+
+    def encode(self, texts: list[str]) -> Batch:
+        return self.tokenizer.encode_batch(texts, **self.options)
+
+    def check(self) -> None:
+        for name in self.options:
+            if name not in _defaults():
+                raise InputTypeError(f"{name} is no option of encode_corpus")
+        if self.options.get("words") is not None and not is_rule(self.options["words"]):
+            raise InputTypeError("a corpus takes words as a rule's name or a compiled pattern")
+        if isinstance(padding := self.options.get("padding"), bool | np.bool_) and padding:
+            raise InputError(
+                "padding=True would pad each shard to its own width: leave it out, since "
+                "corpus.batches() pads, or give a width"
+            )
+        self.encode([])
+
+    def described_tokenizer(self) -> dict[str, str]:
+        """The fingerprint is the vocabulary's, and the digest is of the whole pipeline."""
+        pickler = pickle.Pickler(pickled := io.BytesIO(), protocol=4)
+        # With no memo, equal tokenizers give equal bytes, whichever strings they share.
+        pickler.fast = True
+        pickler.dump(self.tokenizer)
+        return {
+            "name": self.tokenizer._backend.name,
+            "fingerprint": self.tokenizer._vocabulary.fingerprint,
+            "digest": hashlib.sha256(pickled.getbuffer()).hexdigest(),
+        }
+
+    def described_options(self) -> dict[str, Any]:
+        """Those that are not at their defaults, as JSON."""
+        defaults = _defaults()
+        return {
+            name: _plain(value)
+            for name, value in sorted(self.options.items())
+            if name not in SPEED_OPTIONS and value != defaults[name]
+        }
+
+
+def _defaults() -> dict[str, Any]:
+    _, *parameters = inspect.signature(Tokenizer.encode_batch).parameters.values()
+    return {each.name: each.default for each in parameters if each.name not in PAIR_OPTIONS}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "finditer"):
+        return {"pattern": value.pattern, "flags": int(value.flags)}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+@lru_cache(maxsize=1)
+def _unpack(packed: bytes) -> Recipe:
+    recipe = Recipe(*pickle.loads(zlib.decompress(packed)))
+    recipe.packed = packed
+    return recipe
