@@ -9,12 +9,12 @@ import numpy as np
 
 from tokmap import decoders
 from tokmap._errors import InputError
-from tokmap.backends.hf_chunks import find_chunk_rule
+from tokmap.backends.hf_chunks import find_chunk_rule, splitters_cut
 from tokmap.backends.hf_engine import Engine, is_new_generation
 from tokmap.backends.hf_pipeline import Pipeline, Step, flatten
 from tokmap.backends.hf_probes import NormalizerProbe, PretokenProbe, probe_templates
 from tokmap.backends.hf_spelling import build_spelling, normalize
-from tokmap.backends.protocol import FIRST, SECOND, Backend, Template
+from tokmap.backends.protocol import Backend, Template
 from tokmap.decoders.table import DecodeTable
 from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import Texts, pack_texts
@@ -104,6 +104,8 @@ class HuggingFace(Backend):
             pretokenizer,
         )
         self.chunk_rule = find_chunk_rule(pipeline, self.spelling, added)
+        if splitters_cut(pipeline):
+            pretokenizer.chunk_rule = self.chunk_rule
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HuggingFace, (self._definition.decode(), self.settings)
@@ -112,10 +114,8 @@ class HuggingFace(Backend):
         return (self._splitting_engine if split_special_tokens else self._engine).encode(texts)
 
     def template(self, is_pair: bool, add_special_tokens: bool) -> Template:
-        template = self._templates[is_pair, add_special_tokens]
-        if sorted(slot for slot in template.slots.tolist() if slot < 0) != (
-            [SECOND, FIRST] if is_pair else [FIRST]
-        ):
+        template = self._templates.get((is_pair, add_special_tokens))
+        if template is None:
             raise InputError("this tokenizer's template does not hold each text exactly once")
         return template
 

@@ -38,7 +38,7 @@ def find_chunk_rule(
         folded = spelling.folding.tables.ascii
         if folded[0x20] != 0x20 or not np.isin(folded[PRINTABLE], range(0x21, 0x7F)).all():
             return None
-    cuts = _splitters_cut(pipeline)
+    cuts = splitters_cut(pipeline)
     if cuts is None or not (cuts or _merges_stop_at_markers(pipeline, spelling)):
         return None
 
@@ -95,7 +95,7 @@ def _is_local(normalizer: Step, pipeline: Pipeline) -> bool:
     return kind in GENTLE_NORMALIZERS | LOSSY_NORMALIZERS
 
 
-def _splitters_cut(pipeline: Pipeline) -> bool | None:
+def splitters_cut(pipeline: Pipeline) -> bool | None:
     """Whether a pre-token always ends before the space; None if a step is not known to be safe."""
     cuts, spaces_remain = (
         False,

@@ -16,6 +16,8 @@ from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts
 
 BLOCK_BYTES = 1 << 20
+# For one text of fewer characters, waking 0.23's threads costs more than its quick way saves.
+SHORT_TEXT = 500
 
 
 class EngineFailure(InputError):
@@ -77,6 +79,8 @@ class Engine:
             if self._is_new:
                 options = {"encode_special_tokens": self._split_special_tokens}
                 return list(self.native.encode_batch(strings, add_special_tokens=False, **options))
+            if len(strings) == 1 and len(strings[0]) < SHORT_TEXT:
+                return [self.native.encode(strings[0], add_special_tokens=False)]
             return list(self.native.encode_batch_fast(strings, add_special_tokens=False))
 
     def typed_encodings(self, inputs: list[Any], add_special_tokens: bool) -> list[Any]:
@@ -87,6 +91,8 @@ class Engine:
     def encode(self, texts: Texts) -> Ragged:
         """Blocks bound the engine's memory and let Ctrl-C through. It brings its own threads."""
         strings = texts.strings
+        if len(texts.utf8.values) < BLOCK_BYTES:
+            return self._encode(strings, 0)
 
         def encode_block(start: int, stop: int) -> Ragged:
             task = partial(self._encode, strings[start:stop], start)

@@ -5,15 +5,17 @@ falls back to bytes hands their output back as ids, on both generations.
 """
 
 import json
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from tokmap._errors import InputError
+from tokmap.backends.chunk_cache import ChunkCache
 from tokmap.backends.hf_engine import Engine, as_written_by_engine, is_new_generation
 from tokmap.backends.hf_pipeline import Pipeline, Step
-from tokmap.backends.protocol import FIRST, SECOND, Pretokens, Template
+from tokmap.backends.protocol import FIRST, SECOND, ChunkRule, Pretokens, Template
 from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts
 
@@ -67,7 +69,9 @@ class PretokenProbe:
     def __init__(self, pipeline: Pipeline, added_tokens: list[Step]) -> None:
         self._pipeline = pipeline
         self._added_tokens = added_tokens
-        self._engines: dict[tuple[str, bool, bool], Engine] = {}
+        self._engines: dict[tuple[str, bool, bool], Callable[[Texts], Ragged]] = {}
+        # A token per byte is slow, so where pre-tokens end at the cuts, chunks are probed once.
+        self.chunk_rule: ChunkRule | None = None
 
     @cached_property
     def _skeleton(self) -> Step:
@@ -75,7 +79,9 @@ class PretokenProbe:
         parts = {key: part for key in keys if (part := self._pipeline.definition.get(key))}
         return as_written_by_engine(_definition(self._pipeline, BYTE_MODEL, **parts))
 
-    def _engine(self, ending: str, split_special_tokens: bool, with_added: bool) -> Engine:
+    def _engine(
+        self, ending: str, split_special_tokens: bool, with_added: bool
+    ) -> Callable[[Texts], Ragged]:
         key = (ending, split_special_tokens, with_added)
         if key not in self._engines:
             added = self._added_tokens if with_added else []
@@ -84,7 +90,14 @@ class PretokenProbe:
                 "model": {**BYTE_MODEL, "end_of_word_suffix": ending},
                 "added_tokens": [{**token, "id": 256 + i} for i, token in enumerate(added)],
             }
-            self._engines[key] = Engine(json.dumps(definition), split_special_tokens)
+            encode = Engine(json.dumps(definition), split_special_tokens).encode
+            if self.chunk_rule and with_added and not split_special_tokens:
+                ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
+                separators = {content: ids[content] for content in self.chunk_rule.separators}
+                cache = ChunkCache(encode, self.chunk_rule._replace(separators=separators))
+                self._engines[key] = partial(cache.encode, n_threads=None)
+            else:
+                self._engines[key] = encode
         return self._engines[key]
 
     def __call__(
@@ -95,7 +108,7 @@ class PretokenProbe:
             raise InputError(
                 "pre-tokens cannot be found in texts that hold all of U+FDD0 to U+FDEF"
             )
-        ids = self._engine(ending, split_special_tokens, with_added).encode(texts)
+        ids = self._engine(ending, split_special_tokens, with_added)(texts)
         marked = np.insert(
             ids.values.clip(max=ADDED_TOKEN).astype(np.uint8), ids.offsets[1:], TEXT_END
         )
@@ -119,7 +132,7 @@ class PretokenProbe:
 
 
 def probe_templates(pipeline: Pipeline) -> dict[tuple[bool, bool], Template]:
-    """The post-processor's layout by (is_pair, add_special_tokens).
+    """The post-processor's layout by (is_pair, add_special_tokens), if it holds each text once.
 
     Whatever stays the same when the texts change is the template's own.
     """
@@ -134,5 +147,6 @@ def probe_templates(pipeline: Pipeline) -> dict[tuple[bool, bool], Template]:
                 id_ if id_ == other_id else (FIRST, SECOND)[id_]
                 for id_, other_id in zip(real.ids, other.ids, strict=True)
             ]
-            templates[is_pair, add_special_tokens] = Template.of(slots, real.type_ids)
+            if sorted(slot for slot in slots if slot < 0) == [SECOND, FIRST][not is_pair :]:
+                templates[is_pair, add_special_tokens] = Template.of(slots, real.type_ids)
     return templates

@@ -14,7 +14,8 @@ Array = NDArray[Any]
 
 def offsets_of(lengths: Any) -> NDArray[np.int64]:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    offsets[1:] = lengths
+    np.add.accumulate(offsets, out=offsets)
     return offsets
 
 

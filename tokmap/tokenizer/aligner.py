@@ -116,11 +116,11 @@ def to_char_spans(placed: Placed, byte_spans: Array, n_threads: int | None) -> A
 
 def typed_spans(placed: Placed, special: Array, spans: Array) -> Ragged:
     """The special tokens that stand in each text."""
+    if np.count_nonzero(special) == len(special) - placed.counts.sum():
+        return no_spans(len(placed.texts))
     positions = np.flatnonzero(special)
     found = spans[positions]
     positions, found = (each[found[:, 0] < found[:, 1]] for each in (positions, found))
-    if not len(positions):
-        return no_spans(len(placed.texts))
     firsts = np.searchsorted(positions, placed.starts)
     counts = np.searchsorted(positions, placed.starts + placed.counts) - firsts
     offsets = offsets_of(counts)

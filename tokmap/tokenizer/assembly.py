@@ -103,7 +103,8 @@ def _lay_out(texts: Texts, text_ids: Ragged, template: Template) -> tuple[Tokens
     size = len(text_ids.values) + rows * (len(template.slots) - sequences)
     check_size(size)
     row_offsets, starts = np.empty(rows + 1, np.int64), np.empty(len(texts), np.int64)
-    ids, types, sequence_ids = np.empty(size, np.int32), *np.empty((2, size), np.int8)
+    ids = np.empty(size, np.int32)
+    types, sequence_ids = np.empty(size, np.int8), np.empty(size, np.int8)
     fill_template(
         *template,
         sequences,

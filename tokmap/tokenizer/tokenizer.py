@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from tokmap._arguments import check_choice, check_integer
 from tokmap._errors import InputError, InputTypeError
 from tokmap._threads import thread_count
+from tokmap.backends.chunk_cache import ChunkCache
 from tokmap.backends.protocol import Backend, UnencodableText
 from tokmap.batch import cutting, word_rules
 from tokmap.batch import padding as padding_rows
@@ -21,7 +23,6 @@ from tokmap.text.vocabulary import SPECIAL, UNUSED
 from tokmap.text.words import is_rule, join_words
 from tokmap.tokenizer import decoding
 from tokmap.tokenizer.assembly import assemble
-from tokmap.tokenizer.chunk_cache import ChunkCache
 from tokmap.tokenizer.given_ids import align_ids
 
 
@@ -33,7 +34,8 @@ class Tokenizer:
 
     def __init__(self, _backend: Backend) -> None:
         self._backend, self._vocabulary = _backend, _backend.vocabulary
-        self._cache = _backend.chunk_rule and ChunkCache(_backend, _backend.chunk_rule)
+        engine = partial(_backend.encode, split_special_tokens=False, n_threads=None)
+        self._cache = _backend.chunk_rule and ChunkCache(engine, _backend.chunk_rule)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from tokmap.tokenizer.pickles import reduce_tokenizer

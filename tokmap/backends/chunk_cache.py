@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from tokmap._kernels.chunks import Cutter
 from tokmap._kernels.key_table import KeyTable
 from tokmap._threads import run_over_rows, thread_count
-from tokmap.backends.protocol import Backend, ChunkRule, UnencodableText
+from tokmap.backends.protocol import ChunkRule, UnencodableText
 from tokmap.text.ragged import Array, Ragged, gather_runs, offsets_of
 from tokmap.text.texts import Texts
 
@@ -76,8 +77,8 @@ def _put(array: Array, start: int, values: Array) -> Array:
 class ChunkCache:
     """Gives exactly the engine's ids. It steps aside for text on which it would be slower."""
 
-    def __init__(self, backend: Backend, rule: ChunkRule) -> None:
-        self._backend, self._rule, self._cutter = backend, rule, Cutter(rule)
+    def __init__(self, engine: Callable[[Texts], Ragged], rule: ChunkRule) -> None:
+        self._engine, self._rule, self._cutter = engine, rule, Cutter(rule)
         self._table, self._lock, self._process = _Table(), threading.Lock(), os.getpid()
         # A block that would be a loss is refused, and the next is tried once that much is saved.
         self._credit = self._price = 0.0
@@ -85,7 +86,7 @@ class ChunkCache:
 
     def encode(self, texts: Texts, n_threads: int | None) -> Ragged:
         if len(texts.utf8.values) < MIN_CALL_BYTES:
-            return self._backend.encode(texts, False, n_threads)
+            return self._engine(texts)
         if self._process != os.getpid():
             # A thread that held the lock at the fork is gone, and may have left its work half done.
             if self._lock.locked():
@@ -96,7 +97,7 @@ class ChunkCache:
             ids = self._encode_blocks(parts, n_threads)
         except UnencodableText:
             # Only the engine on the whole texts can say which of them it was.
-            return self._backend.encode(texts, False, n_threads)
+            return self._engine(texts)
         return ids if first_parts is None else Ragged(ids.offsets[first_parts], ids.values)
 
     def _split_long(self, texts: Texts) -> tuple[Texts, Array | None]:
@@ -126,7 +127,7 @@ class ChunkCache:
             if debt <= 0:
                 with self._lock:
                     ids = self._encode_cached(texts.utf8.slice(start, stop), n_threads)
-            done += ids or [self._backend.encode(texts.slice(start, stop), False, n_threads)]
+            done += ids or [self._engine(texts.slice(start, stop))]
             earned = int(offsets[stop] - offsets[start]) / PATIENCE
             self._credit = min(self._credit + earned, max(self._price, MIN_BLOCK_BYTES))
             self._pays, start = bool(ids), stop
@@ -146,7 +147,7 @@ class ChunkCache:
                 return None
             self._credit -= max(loss, 0)
             chunks = Ragged(*missing.keys())
-            self._table.add(chunks, self._encode_chunks(chunks, n_threads))
+            self._table.add(chunks, self._encode_chunks(chunks))
             found = self._look_up(block, n_threads)
             if self._table.nbytes > MAX_BYTES:
                 self._table = _Table()
@@ -173,29 +174,29 @@ class ChunkCache:
         grain = max(len(block.values) // (2 * thread_count(n_threads)), MIN_TASK_BYTES)
         return run_over_rows(look_up, block.offsets, grain, n_threads)
 
-    def _encode_chunks(self, chunks: Ragged, n_threads: int | None) -> Ragged:
+    def _encode_chunks(self, chunks: Ragged) -> Ragged:
         texts = Texts(chunks)
         if not self._rule.marks_only_first:
-            return self._encode_together(texts, n_threads)
+            return self._encode_together(texts)
         is_later = chunks.values[chunks.offsets[:-1]] == ord(" ")
         later, first = np.flatnonzero(is_later), np.flatnonzero(~is_later)
         ids = [
-            self._encode_together(texts.take(later), n_threads),
-            self._backend.encode(texts.take(first), False, n_threads),
+            self._encode_together(texts.take(later)),
+            self._engine(texts.take(first)),
         ]
         return Ragged.concat(ids).take(np.argsort(np.concatenate([later, first])))
 
-    def _encode_together(self, chunks: Texts, n_threads: int | None) -> Ragged:
+    def _encode_together(self, chunks: Texts) -> Ragged:
         """Many to a string, an added token after each: the engine's cost per string is high."""
         separators = self._rule.separators
         separator = next(filterfalse(chunks.contains, islice(separators, 4)), None)
         if separator is not None and len(chunks):
-            ids = self._backend.encode(_join(chunks.utf8, separator), False, n_threads).values
+            ids = self._engine(_join(chunks.utf8, separator)).values
             is_end = ids == separators[separator]
             ends = np.flatnonzero(is_end)
             if len(ends) == len(chunks):
                 return Ragged(np.append(0, ends - np.arange(len(ends))), ids[~is_end])
-        return self._backend.encode(chunks, False, n_threads)
+        return self._engine(chunks)
 
 
 def _join(chunks: Ragged, separator: str) -> Texts:

@@ -13,8 +13,8 @@ import tokmap
 from tests import strategies
 from tests.support import REFERENCE, corpus, reference, tokenizer_file
 from tokmap._kernels.key_table import KeyTable
+from tokmap.backends import chunk_cache
 from tokmap.text.texts import pack_texts
-from tokmap.tokenizer import chunk_cache
 
 SPACED = st.lists(strategies.texts | st.sampled_from(strategies.FRAGMENTS), max_size=6).map(
     " ".join
