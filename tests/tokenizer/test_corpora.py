@@ -93,7 +93,7 @@ def kind_of_difference(normalize, text, is_lone_space, start, end, their_start, 
         return "invented marker"
     if (
         is_lone_space
-        and len(ours) == 1
+        and are_marks(ours[1:])
         and end <= their_start <= end + 1
         and normalize(ours) == " "
     ):
