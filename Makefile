@@ -68,7 +68,7 @@ fuzz: dev .venv/fuzzing
 
 # Names of checks, such as `wheel lowest`, in CHECKS run only those.
 check-installs: dev
-	$(BIN)/python scripts/check_installs.py $(CHECKS)
+	PYTEST_ARGS="$(PYTEST_ARGS)" $(BIN)/python -m scripts.check_installs $(CHECKS)
 
 reference: build
 	$(BIN)/python -m scripts.make_reference

@@ -1,0 +1,101 @@
+"""Installs tokmap as users do, into fresh environments outside the checkout, and runs it.
+
+The checks are `wheel`, `sdist`, `git` (of the last commit), each extra by its name, and two that
+also run the tests: `lowest`, on the lowest versions declared, and `newest`, on the newest Python
+that conda-forge has, which needs micromamba. Arguments choose among them.
+"""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from scripts.requirements import EXTRAS, requirements
+
+ROOT = Path(__file__).resolve().parents[1]
+CHECKS = ("wheel", *EXTRAS, "sdist", "git", "lowest", "newest")
+# Any other release of torch is a download of gigabytes, so its floor is not tried.
+TORCH = next(line for line in (ROOT / "constraints.txt").read_text().split() if "torch==" in line)
+TEST_TOOLS = ("pytest", "hypothesis")
+
+
+def run(*command: object, cwd: Path) -> None:
+    subprocess.run(list(map(str, command)), cwd=cwd, check=True)
+
+
+@functools.cache
+def distributions(folder: Path) -> tuple[Path, Path]:
+    """The sdist, and the wheel that is built from it."""
+    run(sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT, cwd=ROOT / "scripts")
+    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+
+
+def check(name: str, folder: Path, dist: Path) -> None:
+    python = folder / "env" / "bin" / "python"
+    if name == "newest":
+        packages = ("--channel", "conda-forge", "python", "pip")
+        run("micromamba", "create", "--yes", "--quiet", "--prefix", "./env", *packages, cwd=folder)
+    else:
+        run(sys.executable, "-m", "venv", "env", cwd=folder)
+    extras = [name] if name in EXTRAS else []
+
+    if name == "git":
+        wanted = [f"git+{ROOT.as_uri()}"]
+    elif name == "sdist":
+        wanted = [distributions(dist)[0]]
+    elif name == "newest":
+        wanted = [distributions(dist)[0], *TEST_TOOLS]
+    elif name == "lowest":
+        extras = [extra for extra in EXTRAS if extra != "models"]
+        wanted = [distributions(dist)[1], *requirements(extras, lowest=True), *TEST_TOOLS]
+    else:
+        wanted = [f"{distributions(dist)[1]}{f'[{name}]' * len(extras)}"]
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        *wanted,
+        *[TORCH] * (name == "models"),
+        cwd=folder,
+    )
+    run(python, "-m", "pip", "freeze", cwd=folder)
+    run(python, "-I", ROOT / "scripts" / "smoke.py", *extras, cwd=folder)
+    if name in ("lowest", "newest"):
+        run_tests(python, folder)
+
+
+def run_tests(python: Path, folder: Path) -> None:
+    """On a copy of the checkout that lacks the package, so that the installed one is tested."""
+    left_out = shutil.ignore_patterns(".*", "build", "tokmap", "*.egg-info", "test_corpora.py")
+    copy = shutil.copytree(ROOT, folder / "checkout", ignore=left_out)
+    run(python, "-m", "pytest", "-q", *shlex.split(os.environ.get("PYTEST_ARGS", "")), cwd=copy)
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(CHECKS):
+        sys.exit(f"{', '.join(unknown)}: the checks are {', '.join(CHECKS)}")
+    os.environ.pop("PYTHONPATH", None)
+    os.environ.setdefault("TOKMAP_TEST_DATA", str(ROOT.parent / "shared" / "data"))
+    failed = []
+    with tempfile.TemporaryDirectory() as dist:
+        for name in names:
+            print(f"=== {name}", flush=True)
+            try:
+                with tempfile.TemporaryDirectory() as folder:
+                    check(name, Path(folder), Path(dist))
+            except (subprocess.CalledProcessError, FileNotFoundError) as error:
+                print(error, flush=True)
+                failed.append(name)
+    print(f"installs: {len(names) - len(failed)} passed, {len(failed)} failed")
+    if failed:
+        sys.exit(f"FAILED: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(CHECKS))

@@ -1,0 +1,106 @@
+"""Writes docs/reference.md from the docstrings and the commands' help: `make reference`."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from scripts.public_api import commands, exported, members, signature
+
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
+# The title of each part of the package.
+SECTIONS = {
+    "tokenizer": "Tokenizers",
+    "batch": "Batches",
+    "pooling": "Pooling",
+    "analysis": "Analysis",
+    "display": "Pictures",
+    "corpus": "Corpora",
+    "decoders": "Decoders",
+    "_errors": "Errors",
+}
+INTRODUCTION = """# Reference
+
+Every public name, from its docstring. `make reference` writes this page."""
+
+
+def prose(value: Any) -> str:
+    """A docstring as Markdown: the entries under a heading such as `Args:` become a list."""
+    text = re.sub(r"^(\w+):\n(?=    )", r"\1:\n\n", inspect.getdoc(value) or "", flags=re.M)
+    text = re.sub(r"^    (\*{0,2}\w+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.M)
+    return re.sub(r"^ {8}", "  ", text, flags=re.M)
+
+
+def call(name: str, value: Any) -> str:
+    return name + re.sub(r"^\(self(, )?", "(", signature(value))
+
+
+def cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", r"\|")
+
+
+def describe(name: str, value: Any) -> Iterator[str]:
+    yield f"### {name}"
+    if signature(value):
+        yield f"```py\n{call(name, value)}\n```"
+    yield prose(value)
+    if not inspect.isclass(value):
+        return
+    bases = [base for base in value.__bases__ if base in exported().values()]
+    own = {
+        key: member
+        for key, member in members(value).items()
+        if not any(hasattr(base, key) for base in bases)
+    }
+    if shown := value.__bases__ if issubclass(value, Exception) else bases:
+        yield f"Derives from {' and '.join(f'`{base.__name__}`' for base in shown)}."
+    # A dataclass's fields are in its signature already.
+    rows = [
+        f"| `{key}` | {cell(prose(member))} |"
+        for key, member in own.items()
+        if hasattr(member, "__get__") and not signature(member)
+    ]
+    if rows:
+        yield "\n".join(["| Attribute | |", "|---|---|", *rows])
+    for key, member in own.items():
+        if signature(member) and (member.__doc__ or not key.startswith("_")):
+            yield f"#### {value.__name__}.{key}".replace("__", r"\_\_")
+            yield f"```py\n{call(key, member)}\n```"
+            yield prose(member)
+
+
+def describe_command(name: str, command: Any) -> Iterator[str]:
+    yield f"### tokmap {name}"
+    yield inspect.cleandoc(command.help)
+    rows = ["| Argument | |", "|---|---|"]
+    for each in command.params:
+        names = each.opts if each.param_type_name == "option" else [each.name.upper()]
+        note = (
+            " Required." if each.required else f" Default: `{each.default}`." * bool(each.default)
+        )
+        rows.append(f"| `{'`, `'.join(names)}` | {cell((each.help or '') + note)} |")
+    yield "\n".join(rows)
+
+
+def package_part(value: Any) -> str:
+    """A class that is pickled calls its module plain `tokmap`, so its methods tell where it is."""
+    definitions = [value, *filter(inspect.isfunction, vars(value).values())]
+    return next(each.__module__ for each in definitions if "." in each.__module__).split(".")[1]
+
+
+def page() -> str:
+    sections: dict[str, list[str]] = {title: [] for title in SECTIONS.values()}
+    for name, value in exported().items():
+        sections[SECTIONS[package_part(value)]] += describe(name, value)
+    sections["Commands"] = [
+        block for item in commands().items() for block in describe_command(*item)
+    ]
+    blocks = [INTRODUCTION, " · ".join(f"[{title}](#{title.lower()})" for title in sections)]
+    for title, section in sections.items():
+        blocks += [f"## {title}", *section]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
