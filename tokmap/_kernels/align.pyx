@@ -311,7 +311,7 @@ cdef class Walk:
     cdef int64_t recover(self, int64_t token) noexcept nogil:
         # The engine changed text in a way that no single cluster shows. Find the nearest place
         # where tokens fit again; those before it share the text before it.
-        cdef int64_t distance = 0, skipped, end, i
+        cdef int64_t distance = 0, skipped, needed, end, i
         while self.budget > 0 and distance <= self.stream.size - self.at + MAX_SKIPPED_TOKENS:
             distance += 1
             for skipped in range(min(distance, MAX_SKIPPED_TOKENS, self.count - token) + 1):
@@ -322,7 +322,8 @@ cdef class Walk:
                 if end < self.stream.size and is_continuation(self.stream.data[end]):
                     continue
                 # Where a pre-tokenizer removes text, a gap may follow every token.
-                if self.resumes(token + skipped, end, 2 - (self.table.drops_spaces and not skipped)):
+                needed = 1 if self.table.drops_spaces and not skipped else 2
+                if self.resumes(token + skipped, end, needed):
                     for i in range(token, token + skipped):
                         self.cover(i, self.at, end)
                     self.at = end

@@ -113,6 +113,7 @@ cdef class Cutter:
         cdef int32_t ends[STRETCH + 1]
         cdef Chunk chunks[STRETCH + 1]
         cdef Chunk* chunk
+        cdef const Key* slot
         cdef int64_t row, size, readable, start, stretch, at, spaces, count, i, written = 0
         cdef int64_t room = ids.shape[0] - INLINE_IDS
         id_offsets[0] = 0
@@ -145,7 +146,8 @@ cdef class Cutter:
                         count += 1
                     for i in range(count):
                         chunk = &chunks[i]
-                        chunk.key.number = slot_for(known, &chunk.key, chunk.hash, chunk.text).number
+                        slot = slot_for(known, &chunk.key, chunk.hash, chunk.text)
+                        chunk.key.number = slot.number
                         if chunk.key.number < 0:
                             missing.add(chunk.text, chunk.key.size)
                         else:

@@ -82,7 +82,6 @@ class ChunkCache:
         self._table, self._lock, self._process = _Table(), threading.Lock(), os.getpid()
         # A block that would be a loss is refused, and the next is tried once that much is saved.
         self._credit = self._price = 0.0
-        self._pays = False
 
     def encode(self, texts: Texts, n_threads: int | None) -> Ragged:
         if len(texts.utf8.values) < MIN_CALL_BYTES:
@@ -118,10 +117,14 @@ class ChunkCache:
     def _encode_blocks(self, texts: Texts, n_threads: int | None) -> Ragged:
         offsets, start, done = texts.utf8.offsets, 0, []
         trial_bytes = min(max(int(offsets[-1]) // 8, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
+        if trial_bytes > MIN_BLOCK_BYTES:
+            # A large call can afford a trial, whatever earlier texts were like.
+            self._credit, self._price = max(self._credit, 0), 0
+        ids = None
         while start < len(texts):
             debt = self._price - self._credit
             # In debt, the engine gets as much as pays it off.
-            size = MAX_BLOCK_BYTES if self._pays else max(trial_bytes, int(debt * PATIENCE))
+            size = MAX_BLOCK_BYTES if ids else max(trial_bytes, int(debt * PATIENCE))
             stop = min(int(np.searchsorted(offsets, offsets[start] + size)), len(texts))
             ids = None
             if debt <= 0:
@@ -129,8 +132,8 @@ class ChunkCache:
                     ids = self._encode_cached(texts.utf8.slice(start, stop), n_threads)
             done += ids or [self._engine(texts.slice(start, stop))]
             earned = int(offsets[stop] - offsets[start]) / PATIENCE
-            self._credit = min(self._credit + earned, max(self._price, MIN_BLOCK_BYTES))
-            self._pays, start = bool(ids), stop
+            self._credit = min(self._credit + earned, MIN_BLOCK_BYTES)
+            start = stop
         return Ragged.concat(done)
 
     def _encode_cached(self, block: Ragged, n_threads: int | None) -> list[Ragged] | None:
@@ -143,7 +146,8 @@ class ChunkCache:
             size = len(block.values)
             loss = missing.text_size + CHUNK_COST * missing.count + (2 * LOOKUP_COST - 1) * size
             if loss > self._credit:
-                self._credit, self._price = self._credit - LOOKUP_COST * size, loss
+                self._credit -= LOOKUP_COST * size
+                self._price = min(loss, MIN_BLOCK_BYTES)
                 return None
             self._credit -= max(loss, 0)
             chunks = Ragged(*missing.keys())

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -60,7 +60,7 @@ class Engine:
         self._is_new = is_new_generation()
         self._split_special_tokens = split_special_tokens
         with engine_errors(f"tokenizers {tokenizers.__version__} cannot read this tokenizer"):
-            self.native: Any = tokenizers.Tokenizer.from_str(definition)
+            self.native = cast(Any, tokenizers.Tokenizer.from_str(definition))
             if self._is_new:
                 self.native.truncation = self.native.padding = None
                 self.native = self.native.compile()
