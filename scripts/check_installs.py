@@ -54,20 +54,19 @@ def check(name: str, folder: Path, dist: Path) -> None:
         wanted = [distributions(dist)[1], *requirements(extras, lowest=True), *TEST_TOOLS]
     else:
         wanted = [f"{distributions(dist)[1]}{f'[{name}]' * len(extras)}"]
-    run(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        *wanted,
-        *[TORCH] * (name == "models"),
-        cwd=folder,
-    )
-    run(python, "-m", "pip", "freeze", cwd=folder)
-    run(python, "-I", ROOT / "scripts" / "smoke.py", *extras, cwd=folder)
+    install_and_run(python, wanted, extras, folder)
     if name in ("lowest", "newest"):
         run_tests(python, folder)
+    if name == "lowest":
+        # This comes last because transformers lifts several of the other packages.
+        floors = [each.replace(">=", "==") for each in EXTRAS["models"] if "torch" not in each]
+        install_and_run(python, floors, ["models"], folder)
+
+
+def install_and_run(python: Path, wanted: list[object], extras: list[str], folder: Path) -> None:
+    pins = [TORCH] if "models" in extras else []
+    run(python, "-m", "pip", "install", "--quiet", *wanted, *pins, cwd=folder)
+    run(python, "-I", ROOT / "scripts" / "smoke.py", *extras, cwd=folder)
 
 
 def run_tests(python: Path, folder: Path) -> None:

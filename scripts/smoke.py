@@ -6,7 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +99,8 @@ def dask(batch: tokmap.Batch) -> None:
 
 if __name__ == "__main__":
     assert Path(sys.prefix) in Path(tokmap.__file__).parents, "tokmap is not installed here"
+    packages = ("numpy", "tokenizers", "huggingface_hub", "typer")
+    print("Python", sys.version.split()[0], *(f"{p} {metadata.version(p)}" for p in packages))
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.chdir(folder),
