@@ -55,7 +55,8 @@ sanitize: dev build-sanitized
 # With clang the kernels guide the fuzzer too. With gcc they are only sanitized.
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= rwkv decoder_json store chess align
-FUZZ_COMPILER = $(if $(shell command -v clang),CC=clang CFLAGS=-fsanitize=fuzzer-no-link)
+FUZZ_FLAGS := -fsanitize=fuzzer-no-link -fsanitize-ignorelist=fuzz/sanitizer-ignores.txt
+FUZZ_COMPILER = $(if $(shell command -v clang),CC=clang CFLAGS="$(FUZZ_FLAGS)")
 FUZZ_RUNTIME = $(shell $(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so
 
 fuzz: dev .venv/fuzzing

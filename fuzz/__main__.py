@@ -5,7 +5,6 @@ Inputs that reach new code are kept in build/fuzz/TARGET, and finds beside that 
 
 import contextlib
 import sys
-import tempfile
 from pathlib import Path
 
 import atheris
@@ -15,9 +14,9 @@ with atheris.instrument_imports(include=["tokmap"]):
     from fuzz.targets import TARGETS
 
 _, name, *flags = sys.argv
-corpus = Path("build/fuzz") / name
-corpus.mkdir(parents=True, exist_ok=True)
-folder = Path(tempfile.mkdtemp(dir=corpus.parent, prefix="scratch-"))
+corpus, folder = Path("build/fuzz", name), Path("build/fuzz/scratch", name)
+for path in (corpus, folder):
+    path.mkdir(parents=True, exist_ok=True)
 
 
 # A kernel cannot raise, so a failed bounds check arrives here.

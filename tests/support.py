@@ -40,7 +40,9 @@ def data_path(relative):
     path = DATA / relative
     if not path.exists():
         reason = f"needs {relative} in the test data folder (set TOKMAP_TEST_DATA)"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        if os.environ.get("CI"):
+            pytest.fail(reason)
+        pytest.skip(reason, allow_module_level=True)
     return path
 
 
