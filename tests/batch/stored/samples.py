@@ -2,15 +2,12 @@
 
 import functools
 import re
-from dataclasses import replace
 
 import numpy as np
 
 import tokmap
 from tests.support import OLD_ENGINE, engine, reference
-from tokmap.batch.sources import Messages
 from tokmap.batch.token_columns import NAMES
-from tokmap.text.ragged import Ragged, offsets_of
 
 TEXTS = [
     "The unbelievably old man boats, doesn't he?",
@@ -26,12 +23,10 @@ COLUMNS = (
 )
 
 
-def with_messages(batch):
-    columns = batch._columns
-    offsets, spans = offsets_of([2, 0, 1, 0]), np.array([[0, 3], [4, 16], [6, 11]], np.int32)
-    roles = Ragged(offsets, np.array(["user", "assistant", "système"]))
-    sources = replace(columns.sources, messages=Messages(Ragged(offsets, spans), roles))
-    return tokmap.Batch(replace(columns, sources=sources))
+def chats():
+    template = "{% for m in messages %}<{{ m.role }}> {{ m.content }}\n{% endfor %}"
+    turns = [{"role": "user", "content": TEXTS[0]}, {"role": "système", "content": TEXTS[2]}]
+    return reference("gpt2").encode_chat([turns, turns[:1]], chat_template=template)
 
 
 def encode(name, *arguments, **options):
@@ -60,7 +55,7 @@ KINDS = {
         attention_mask=[[1, 0, 1, 1], [0, 1, 1, 1]],
     ),
     "stopped early": lambda: reference("gpt2").align([[464, 1468]], ["The old man"]),
-    "messages": lambda: with_messages(encode("gpt2")).windows(7)[1:],
+    "messages": lambda: chats().windows(16)[1:],
     "chess": lambda: tokmap.load("chess:uci").encode_games(["e2e4 e7e5"], [1500], [900], ["1-0"]),
 }
 if OLD_ENGINE:
@@ -89,12 +84,6 @@ def contents(batch):
     shown.update(texts=batch.texts, pairs=batch.pairs)
     shown["tokens"] = [row.tokens for row in batch]
     shown["words"] = outcome(lambda: [row.words for row in batch])
-    columns = batch._columns
-    if messages := columns.sources.messages:
-        shown["messages"] = [
-            (messages.spans[text].tolist(), messages.roles[text].tolist())
-            for text in columns.origins.text_ids.ravel()
-        ]
     return shown
 
 
@@ -122,6 +111,8 @@ def behaviour(batch, other):
         "chars": lambda: batch.char_to_token(rows, sizes - 1, sequence=last, missing="nearest"),
         "char words": lambda: batch.char_to_word(rows, sizes - 1, sequence=last),
         "groups": lambda: batch.groups(rest="keep", shared="merge").word_ids,
+        "roles": lambda: [batch.groups("role").labels(row) for row in rows[:1]],
+        "messages": lambda: [batch.groups("message").labels(row) for row in rows[-1:]],
         "printed": lambda: list(map(str, batch[:2])),
     }
     return {name: outcome(operation) for name, operation in operations.items()}

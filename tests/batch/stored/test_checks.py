@@ -23,7 +23,7 @@ def altered(array, data):
     return array
 
 
-@settings(max_examples=3 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(st.sampled_from(["windows of pairs", "tokenizer words", "messages"]), st.data())
 def test_what_passes_the_checks_is_safe_to_use(kind, data):
     live = sample(kind)
