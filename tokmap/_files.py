@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tokmap._errors import FileError, InputTypeError, MissingFileError, TokmapError
+from tokmap._errors import FileError, InputError, InputTypeError, MissingFileError, TokmapError
 
 PathLike = str | os.PathLike[str]
 # What a killed process may leave behind.
@@ -32,6 +32,14 @@ def file_errors(verb: str, path: PathLike) -> Iterator[None]:
         )
         failure.errno = error.errno
         raise failure from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with file_errors("read", path):
+            return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error}") from None
 
 
 def require_regular(verb: str, path: Path) -> None:

@@ -119,6 +119,28 @@ def test_t5s_cross_attention_pools_between_source_and_target_words():
         tokmap.stack_generation(beams.cross_attentions)
 
 
+@pytest.mark.parametrize("prompt", [2, 3])
+def test_cross_attention_to_a_source_no_longer_than_the_prompt(prompt):
+    t5 = model(HUB_TOKENIZERS["t5"], "AutoModelForSeq2SeqLM")
+    source = reference("t5").encode_batch(["Hi"]).model_inputs("pt")
+    out = generate(t5, source, decoder_input_ids=torch.tensor([[0, 644, 4598][:prompt]]))
+    with torch.no_grad():
+        once = t5(**source, decoder_input_ids=out.sequences, output_attentions=True)
+    stacked, expected = (
+        tokmap.stack_generation(out.cross_attentions),
+        torch.stack(once.cross_attentions, 1),
+    )
+    torch.testing.assert_close(stacked[..., :-1, :], expected[..., :-1, :])
+
+
+def test_prompt_lookup_is_refused():
+    gpt2 = model(HUB_TOKENIZERS["gpt2"], "AutoModelForCausalLM")
+    inputs = reference("gpt2").encode_batch(["a b c a b c a b"]).model_inputs("pt")
+    out = generate(gpt2, inputs, prompt_lookup_num_tokens=3, min_new_tokens=None)
+    with pytest.raises(tokmap.TokmapError, match="prompt_lookup_num_tokens"):
+        tokmap.stack_generation(out.attentions)
+
+
 def test_rollout_multiplies_the_layers_from_the_first_up():
     first, second = np.array([[1, 0], [1, 0.0]]), np.array([[0, 1], [0.5, 0.5]])
     layers = [np.stack([first, first])[None], np.stack([2 * second, 0 * second])[None]]

@@ -72,6 +72,12 @@ def test_model_inputs(bert):
     assert left.matrix("ids")[1].tolist() == [50256, 50256, 64]
 
 
+def test_the_padding_side_is_remembered(bert):
+    for options in ({"padding": True}, {}):
+        even = bert.encode_batch(["a", "b"], padding_side="left", **options)
+        assert even.pad(4).matrix("attention_mask").tolist() == [[0, 1, 1, 1]] * 2
+
+
 def test_queries_broadcast_and_chain(batch):
     tokens = batch.char_to_token([[0], [2]], [0, 3, 4])
     assert tokens.tolist() == [[1, -1, 2], [1, -1, 3]]

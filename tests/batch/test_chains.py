@@ -58,7 +58,7 @@ class Chains(RuleBasedStateMachine):
         data=st.data(),
     )
     def start(self, name, sequences, data):
-        self.tokenizer, self.sequences = reference(name), sequences
+        self.tokenizer, self.sequences, self.side = reference(name), sequences, "right"
         self.batch, self.rows = self.encode(data)
 
     def encode(self, data):
@@ -72,7 +72,7 @@ class Chains(RuleBasedStateMachine):
             flags = [token.is_padding for token in row.tokens]
             if flags != sorted(flags):
                 return "left"
-        return "right"
+        return "right" if any(t.is_padding for row in self.rows for t in row.tokens) else self.side
 
     def pad_row(self, row, width, side):
         return row.pad(width, side, self.tokenizer._vocabulary.padding_id)
@@ -121,7 +121,7 @@ class Chains(RuleBasedStateMachine):
         self.batch = self.batch.pad(width if extra else None, side=side, multiple_of=multiple_of)
         while width % (multiple_of or 1):
             width += 1
-        side = side or self.padded_side()
+        self.side = side = side or self.padded_side()
         self.rows = [self.pad_row(row, width, side) for row in rows]
 
     @rule()

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,14 +15,15 @@ def ids_of(name, *tokens):
 
 
 @pytest.mark.parametrize("name", REFERENCE)
-@given(text=strategies.texts, trim=st.booleans())
-def test_own_ids_get_the_spans_of_encode(name, text, trim):
-    encoded = reference(name).encode_batch([text, "a"], padding=True, trim_spans=trim)
+@given(text=strategies.texts, trim=st.booleans(), words=st.sampled_from([None, "tokenizer"]))
+def test_own_ids_get_the_spans_of_encode(name, text, trim, words):
+    encoded = reference(name).encode_batch([text, "a"], padding=True, trim_spans=trim, words=words)
     aligned = reference(name).align(
         encoded.matrix("ids"),
         encoded.texts,
         attention_mask=encoded.matrix("attention_mask"),
         trim_spans=trim,
+        words=words,
     )
     for column in ("ids", "char_spans", "byte_spans", "special_mask", "sequence_ids", "word_ids"):
         assert getattr(aligned, column).tolist() == getattr(encoded, column).tolist(), column
@@ -107,13 +110,22 @@ def test_special_tokens_that_the_text_lacks_are_inserted():
         ("xlmr", ["▁red", "s"], "red s", 2),
         ("xlmr", ["▁red", "<unk>"], "reds", 2),
         ("bert", ["red", "fox"], "red dog fox", 2),
+        ("bert", ["red", "[UNK]"], "red dog", 2),
     ],
 )
 def test_ids_that_do_not_spell_the_text(name, tokens, text, position):
     ids = [[], [0, *ids_of(name, *tokens)]]
     mask = [[], [0] + [1] * len(tokens)]
-    with pytest.raises(tokmap.AlignmentError, match=f"token {position} of row 1, '{tokens[-1]}'"):
+    with pytest.raises(
+        tokmap.AlignmentError, match=re.escape(f"token {position} of row 1, '{tokens[-1]}'")
+    ):
         reference(name).align(ids, ["", text], attention_mask=mask)
+
+
+def test_tokenizer_words_are_trimmed_even_if_spans_are_not():
+    ids = ids_of("roberta", "<s>", "a", "Ġfox", "</s>")
+    batch = reference("roberta").align([ids], ["a fox"], words="tokenizer", trim_spans=False)
+    assert (batch.words(0), batch.word_ids.tolist()) == (["a", "fox"], [-1, 0, 1, -1])
 
 
 def test_what_a_model_generated():

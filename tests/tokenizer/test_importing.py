@@ -81,3 +81,34 @@ def test_refusals():
     message = "row 0 run past the end" if OLD_ENGINE else "row 0 .* has no offsets"
     with pytest.raises(tokmap.TokmapError, match=message):
         tokmap.from_hf(encodings, ["red"])
+
+
+@needs_old_engine
+def test_words_that_were_split_beforehand():
+    words = ["John", "snowboarders", "", "ran"]
+    encodings = engine("bert").encode_batch([(words, ["a", "b"])], is_pretokenized=True)
+    encoding = tokmap.from_hf(encodings, [(words, ["a", "b"])])[0]
+    assert encoding.words == [*words, "a", "b"]
+    assert encoding.word_ids.tolist() == minus_one(encodings[0].word_ids)
+    assert encoding.char_spans[1:4].tolist() == [[0, 4], [5, 9], [9, 14]]
+    with pytest.raises(tokmap.TokmapError, match=r"row 0 .*list of words"):
+        tokmap.from_hf(encodings, [(" ".join(words), "a b")])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_windows_share_their_text_and_edits_are_refused(side):
+    transformers = pytest.importorskip("transformers")
+    live = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", truncation_side=side)
+    text = "Snowboarders 猫猫 sail unaffable boats."
+    encoded = live([text], truncation=True, max_length=4, stride=2, return_overflowing_tokens=True)
+    imported, whole = tokmap.from_hf(encoded, [text]), live(text).encodings[0]
+    assert len(imported._columns.sources.texts) == 1 < len(imported)
+    for window, skipped in zip(imported, imported._columns.origins.skipped[:, 0], strict=True):
+        assert window.ids.tolist() == whole.ids[skipped : skipped + len(window)]
+        assert window.word_is_cut.tolist() == [
+            len(tokens) < whole.word_ids.count(window.word_ids[tokens[0]])
+            for tokens in window.word_to_token_mapping
+        ]
+    encoded["input_ids"][1][0] = 7
+    with pytest.raises(tokmap.TokmapError, match="row 1 of input_ids was changed"):
+        tokmap.from_hf(encoded)

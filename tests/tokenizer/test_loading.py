@@ -1,5 +1,11 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -91,6 +97,52 @@ def test_a_transformers_tokenizer_gives_its_own_inputs(name):
     found = batch.model_inputs(position_ids=False)
     assert {key: values.tolist() for key, values in found.items()} == dict(expected)
     assert batch.words(0) == ["The", "café", "2048"]
+
+
+def test_a_live_tokenizer_alone_says_whether_type_ids_are_wanted():
+    transformers = pytest.importorskip("transformers")
+    live = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", add_bos_token=True)
+    batch = tokmap.load(live).encode_batch(["a"], ["b"])
+    assert batch.type_ids.any()
+    assert batch.model_inputs().keys() == live("a", "b").keys()
+
+
+def test_a_path_has_no_revision(folder):
+    with pytest.raises(tokmap.TokmapError, match="revision is for Hub names"):
+        tokmap.load(folder, revision="main")
+
+
+@pytest.mark.parametrize(("status", "warnings"), [(404, 0), (503, 1)])
+def test_settings_that_the_hub_fails_to_give_are_reported(tmp_path, status, warnings):
+    definition = Path(tokenizer_file("bert")).read_bytes()
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            is_found = self.path.endswith("/tokenizer.json")
+            self.send_response(200 if is_found else status)
+            self.send_header("Content-Length", len(definition) * is_found)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", "b" * 40)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(definition)
+
+    # The client's pauses between retries would take half a minute.
+    code = "import time, tokmap; time.sleep = id; print(tokmap.load('some/model').vocab_size)"
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever).start()
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_CACHE": str(tmp_path),
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True
+        )
+        server.shutdown()
+    assert done.stdout == "30522\n", done.stderr
+    assert done.stderr.count("could not be asked for") == warnings
 
 
 def test_the_vocabulary():

@@ -76,6 +76,9 @@ def variant(name, **parts):
     return tokmap.load(tokenizers.Tokenizer.from_str(json.dumps(definition)))
 
 
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+
+
 def replacing(pattern, content):
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
@@ -88,7 +91,7 @@ def replacing(pattern, content):
             "gpt2",
             {"normalizer": replacing(r"\p{N}+", "#")},
             "in 2048 we go",
-            ["in", "2", "we", "go"],
+            ["in", "2048", "we", "go"],
         ),
         (
             "gpt2",
@@ -115,6 +118,18 @@ def replacing(pattern, content):
             "red||fox|ran",
             ["red", "fox", "ran"],
         ),
+        (
+            "bert",
+            {"pre_tokenizer": {"type": "CharDelimiterSplit", "delimiter": ","}},
+            "a,☃☃,b",
+            ["a", "☃☃", "b"],
+        ),
+        (
+            "t5",
+            {"normalizer": replacing(r"\s{2,}|[\n\t]", " "), "pre_tokenizer": METASPACE},
+            "one \xa0two\u3000\xa0a",
+            ["one", "two", "\xa0", "a"],
+        ),
         ("bert", {"pre_tokenizer": {"type": "Whitespace"}}, "a☃☃b c", ["a", "☃☃", "b", "c"]),
     ],
 )
@@ -133,6 +148,22 @@ def test_added_tokens_are_found_as_typed_or_as_normalized():
     encoding = tokmap.load(live).encode("NEW York \n fox", add_special_tokens=False)
     assert covered(encoding) == ["NEW York", "\n", "fox"]
     assert encoding.word_to_token_mapping == [[0], [0], [2]]
+
+
+def test_an_added_token_that_is_also_a_byte_of_the_model():
+    live = tokenizers.Tokenizer.from_file(tokenizer_file("gpt2"))
+    live.add_tokens(["æ"])
+    encoding = tokmap.load(live).encode("旭曙 æ")
+    assert encoding.tokens.count("æ") > 1
+    assert encoding.byte_spans[:-2].tolist() == reference("gpt2").encode("旭曙").byte_spans.tolist()
+    assert covered(encoding)[-1] == "æ"
+
+
+@pytest.mark.parametrize("name", ["xlmr", "t5", "albert"])
+def test_the_letters_of_the_unknown_token_as_ordinary_text(name):
+    encoding = reference(name).encode("the <unk>\U00013000 cat", split_special_tokens=True)
+    assert "<unk>\U00013000" in covered(encoding)
+    assert encoding.special_mask.tolist() == (encoding.sequence_ids < 0).tolist()
 
 
 def test_reordered_marks_are_covered_together():

@@ -29,7 +29,7 @@ def bytes_seen(spelling, text):
         return spelling.folding.fold([part])[0] if spelling.folding else part.encode()
 
     choices = [regex.escape(each) for each in spelling.barriers.strings if each in text]
-    choices += [spelling.joined.pattern.decode()] if spelling.joined else []
+    choices += [spelling.joined.pattern] if spelling.joined else []
     units, at = [], 0
     for cluster in regex.findall("|".join([*choices, f"(?s:.){JOINS}*"]), text):
         for part in smallest_parts(cluster, fold):

@@ -20,6 +20,7 @@ cdef enum:
     # A character's run class: see Spelling.
     KNOWN = 0
     ALONE = 1
+    FIRST_RUN = 2
     # Steps of search that a text may spend per byte on finding its place again.
     SEARCH_STEPS = 32
     MAX_SKIPPED_TOKENS = 8
@@ -225,26 +226,39 @@ cdef class Walk:
         code = code_point(self.stream.data + at)
         return self.table.runs[code] if code < self.table.runs.shape[0] else <uint8_t>ALONE
 
+    cdef int64_t after_own_name(self, int64_t token, int64_t at) noexcept nogil:
+        # A Unigram model also gives its unknown id to the letters "<unk>".
+        return -1 if self.table.whole_word_unknown else self.match(token, 0, at)
+
+    cdef bint ends_unknown(self, int64_t following, int64_t at) noexcept nogil:
+        if following == self.count:
+            return False
+        if self.piece(following).flags & ADDED and self.literal_at(following, self.to_text(at, 0)):
+            return True
+        return not self.table.whole_word_unknown and self.match(following, 0, at) >= 0
+
     cdef bint take_unknown(self, int64_t token) noexcept nogil:
-        cdef int64_t start = self.at, end, following = token + 1
+        cdef int64_t start = self.at, end
         cdef uint8_t run
         if start < self.stream.size and (self.table.drops_spaces or self.run_class(start) == KNOWN):
             start = self.skip_spaces(start)
         if start == self.stream.size:
             return False
         run = self.run_class(start)
-        if run == KNOWN and self.strict:
+        end = self.after_own_name(token, start)
+        if end < 0 and run == KNOWN and self.strict:
             return False
-        end = min(start + char_width(self.stream.data[start]), self.stream.size)
-        while run > ALONE and end < self.stream.size and self.run_class(end) == run:
-            if following == self.count:
-                pass
-            elif self.piece(following).flags & ADDED:
-                if self.literal_at(following, self.to_text(end, False)):
-                    break
-            elif not self.table.whole_word_unknown and self.match(following, 0, end) >= 0:
+        if end < 0:
+            end = min(start + char_width(self.stream.data[start]), self.stream.size)
+        elif self.table.fuses_unknown:
+            run = FIRST_RUN
+        while run > ALONE and end < self.stream.size and not self.ends_unknown(token + 1, end):
+            if self.run_class(end) == run:
+                end += char_width(self.stream.data[end])
+            elif self.after_own_name(token, end) > end:
+                end = self.after_own_name(token, end)
+            else:
                 break
-            end += char_width(self.stream.data[end])
         self.cover(token, start, end)
         self.at = end
         return True

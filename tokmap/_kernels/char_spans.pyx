@@ -105,6 +105,8 @@ def chars_to_bytes(
     cdef int64_t i, at, token, chars, side
     try:
         for i in range(starts.shape[0]):
+            if counts[i] == 0:
+                continue
             reserve(&index, (offsets[i + 1] - offsets[i] + 1) * 4)
             places, chars = <int32_t*>index.data, 0
             for at in range(offsets[i + 1] - offsets[i]):

@@ -9,7 +9,7 @@ from libc.stdint cimport int16_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from .buffers cimport first_byte
-from .utf8 cimport char_width, code_point, is_continuation
+from .utf8 cimport char_width, code_point, hex_digit, is_continuation
 
 
 cdef struct Found:
@@ -107,12 +107,6 @@ def find_byte_letters(
                     add(&found, piece, at, at + 2, byte_of[code])
                 at += char_width(data[at])
     return found.count
-
-
-cdef inline int hex_digit(uint8_t byte) noexcept nogil:
-    if c"0" <= byte <= c"9":
-        return byte - c"0"
-    return (byte | 0x20) - c"a" + 10 if c"a" <= (byte | 0x20) <= c"f" else -1
 
 
 def find_byte_tokens(const int64_t[::1] offsets, const uint8_t[::1] data, int64_t[:, ::1] out):

@@ -27,6 +27,7 @@ cdef class Pieces:
     cdef const uint8_t[::1] runs
     cdef int32_t unknown
     cdef bint whole_word_unknown
+    cdef bint fuses_unknown
     cdef bint drops_spaces
     cdef bint collapses_spaces
     cdef bint strips_spaces

@@ -1,13 +1,13 @@
 """The piece table: the bytes that each id stands for, with a space for its marker."""
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
+from libc.stdint cimport int16_t, int32_t, int64_t, uint8_t, uint32_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy
 
 from .buffers cimport first_byte
 from .flags cimport ADDED, SPECIAL, UNUSED
-from .utf8 cimport char_width, code_point, is_continuation, is_whitespace
+from .utf8 cimport char_width, code_point, hex_digit, is_continuation, is_whitespace
 
 
 cdef bint is_solid(const uint8_t* text, int64_t size) noexcept nogil:
@@ -39,6 +39,7 @@ cdef class Pieces:
         self.runs = runs
         self.unknown = -1 if spelling.unknown_id is None else spelling.unknown_id
         self.whole_word_unknown = spelling.whole_word_unknown
+        self.fuses_unknown = spelling.fuses_unknown
         self.drops_spaces = spelling.drops_spaces
         self.collapses_spaces = spelling.collapses_spaces
         self.strips_spaces = spelling.strips_spaces
@@ -69,14 +70,8 @@ cdef class Pieces:
         free(self.pieces)
 
 
-cdef int hex_digit(uint8_t letter) noexcept nogil:
-    if c"0" <= letter <= c"9":
-        return letter - c"0"
-    return (letter | 0x20) - c"a" + 10 if c"a" <= (letter | 0x20) <= c"f" else -1
-
-
 cdef int64_t write_byte_level(
-    const uint8_t* token, int64_t size, const int32_t[::1] alphabet, uint8_t* out
+    const uint8_t* token, int64_t size, const int16_t[::1] alphabet, uint8_t* out
 ) noexcept nogil:
     # Returns the bytes written, or -1 for a token that is not in the alphabet.
     cdef int64_t at = 0, count = 0
@@ -98,7 +93,7 @@ def write_surfaces(
     bytes prefix,
     bytes suffix,
     bytes marker,
-    const int32_t[::1] alphabet,
+    const int16_t[::1] alphabet,
     bint byte_fallback,
     int64_t[::1] out_offsets,
     uint8_t[::1] out,

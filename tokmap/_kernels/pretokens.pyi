@@ -8,7 +8,6 @@ _Array = NDArray[Any]
 
 def group_tokens(
     table: Pieces,
-    fuses_unknown: bool,
     text_offsets: _Array,
     offsets: _Array,
     pretokens: _Array,

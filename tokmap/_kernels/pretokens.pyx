@@ -22,7 +22,6 @@ cdef bint stands_at(
 
 def group_tokens(
     Pieces table,
-    bint fuses_unknown,
     const int64_t[::1] text_offsets,
     const int64_t[::1] offsets,
     const uint8_t[::1] pretokens,
@@ -40,7 +39,7 @@ def group_tokens(
     A token's bytes are found in order, not side by side: a model drops bytes that it lacks.
     """
     cdef const uint8_t* text = first_byte(pretokens)
-    cdef int64_t i, word, stop, at, token, last, k, limit
+    cdef int64_t i, word, stop, at, token, first, last, k, limit
     cdef int32_t id, rank, reach
     cdef bint has_start
     with nogil:
@@ -49,8 +48,10 @@ def group_tokens(
             for k in range(word, stop):
                 ranks[k, 0] = INT32_MAX
             at, last = offsets[word], starts[i] + counts[i]
-            has_start = False
-            for token in range(starts[i], last):
+            has_start, first = False, starts[i]
+            while first < last and sequence_ids[first] < 0:
+                first += 1
+            for token in range(first, last):
                 id = ids[token]
                 if sequence_ids[token] < 0 or <uint32_t>id >= table.count:
                     continue
@@ -70,7 +71,7 @@ def group_tokens(
                 if word == stop:
                     break
 
-                rank = <int32_t>(token - starts[i])
+                rank = <int32_t>(token - first)
                 if ranks[word, 0] == INT32_MAX:
                     ranks[word, 0] = rank
                     has_start = False
@@ -92,7 +93,7 @@ def group_tokens(
                     at = limit
                 else:
                     at = min(at + char_width(text[at]), limit)
-                    while fuses_unknown and at < limit and not (
+                    while table.fuses_unknown and at < limit and not (
                         token + 1 < last and <uint32_t>ids[token + 1] < table.count
                         and stands_at(table, ids[token + 1], text, at, limit)
                     ):

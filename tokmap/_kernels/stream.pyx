@@ -70,8 +70,6 @@ cdef class Stream:
                 break
             if at == limit:
                 end = joined[2 * next_joined + 1]
-                while end < size and is_continuation(text[end]):
-                    end += 1
             else:
                 end = self.cluster_end(at, limit)
             complete &= self.write_cluster(at, end)

@@ -52,3 +52,9 @@ cdef inline void trim_whitespace(
         while in_whitespace(text, size, last - 1):
             last -= 1
         start[0], end[0] = first, last
+
+
+cdef inline int hex_digit(uint8_t byte) noexcept nogil:
+    if c"0" <= byte <= c"9":
+        return byte - c"0"
+    return (byte | 0x20) - c"a" + 10 if c"a" <= (byte | 0x20) <= c"f" else -1

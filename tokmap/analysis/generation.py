@@ -34,7 +34,7 @@ def stack_generation(attentions: Sequence[Sequence[Values]], *, sampled: bool = 
     is_cross = _is_cross_attention(steps)
     result = zeros(first, (rows, len(steps[0]), heads, length, sources if is_cross else length))
     for index, step in enumerate(steps):
-        stop, new = prompt + index, 1 if index else prompt
+        stop, new, own_weight = prompt + index, 1 if index else prompt, not index
         for number, layer in enumerate(step):
             target, keys = result[:, number, :, stop - new : stop], layer.shape[-1]
             if is_cross:
@@ -42,6 +42,12 @@ def stack_generation(attentions: Sequence[Sequence[Values]], *, sampled: bool = 
             else:
                 # A static cache has spare keys at the end, and a sliding one has lost the first.
                 target[..., max(stop - keys, 0) : stop] = layer[:, :, -new:, :stop]
+            own_weight = own_weight or is_cross or bool(target[:, :, -1, stop - 1].any())
+        if not own_weight:
+            raise InputError(
+                f"in step {index} no head attends to the newest token, so these are not its rows: "
+                "generate without an assistant model or prompt_lookup_num_tokens"
+            )
     stacked: Values = result
     return stacked
 
@@ -104,9 +110,17 @@ def _look_like_beams(steps: list[Sequence[Any]]) -> bool:
 def _is_cross_attention(steps: list[Sequence[Any]]) -> bool:
     first = steps[0][0]
     prompt, keys = first.shape[2:]
+    has_fixed_keys = all(layer.shape[3] == keys for step in steps for layer in step)
     if not first[:, :, -1, prompt:].any():
-        return False
-    if all(layer.shape[3] == keys for step in steps for layer in step):
+        # A source may be no longer than the prompt. Self-attention has a key for each query, and
+        # a real token, one that the next attends to, never looks ahead.
+        if keys < prompt or keys == 1:
+            return has_fixed_keys and (keys < prompt or len(steps) > 1)
+        looks_ahead = (
+            prompt > 1 and (first[:, :, -2, prompt - 1] * first[:, :, -1, prompt - 2]).any()
+        )
+        return has_fixed_keys and bool(looks_ahead)
+    if has_fixed_keys:
         return True
     raise InputError(
         f"step 0 has {prompt} queries but {keys} keys, so the prompt's start came from a cache "

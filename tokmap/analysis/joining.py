@@ -132,16 +132,7 @@ def _with_all_words(whole: Columns, text_ids: Array, texts: Array) -> Columns:
         return _unite(words().take(text_ids[is_used]), fresh[texts][is_used], by_rank[leaders])
 
     sources = replace(whole.sources.take(leaders.ravel()), words=Lazy(unite, words))
-    origins = replace(whole.origins, text_ids=fresh)
-    return Columns.linked(
-        whole.vocabulary,
-        sources,
-        origins,
-        whole.tokens,
-        whole.special,
-        whole.spans,
-        whole.n_threads,
-    )
+    return whole.with_sources(sources, replace(whole.origins, text_ids=fresh))
 
 
 def _unite(words: TextWords, targets: Array, by_rank: Array) -> TextWords:

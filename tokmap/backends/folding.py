@@ -107,6 +107,8 @@ class Folding:
         whole = folded[cluster]
         if whole == cluster.encode():
             return [(cluster, whole)]
+        if whole == b" " and cluster.isspace() and len(cluster) > 1:
+            return [(cluster[:-1], b""), (cluster[-1], whole)]
         if whole == b"".join(map(folded.__getitem__, cluster)):
             return [(character, folded[character]) for character in cluster]
         for cut in range(1, len(cluster) if len(cluster) <= MAX_SPLIT_CHARS else 0):

@@ -20,22 +20,17 @@ from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import Texts, pack_texts
 from tokmap.text.vocabulary import (
     ADDED,
+    CONVENTIONAL_NAMES,
     SPECIAL,
     UNUSED,
     Roles,
     Vocabulary,
     finish_flags,
     role_id,
+    size_for,
 )
 
-MAX_VOCABULARY = 1 << 24
 ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-CONVENTIONAL_NAMES = {
-    "pad": ["[PAD]", "<pad>", "<|pad|>", "<|padding|>"],
-    "bos": ["<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "[BOS]"],
-    "eos": ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]"],
-    "unk": ["[UNK]", "<unk>"],
-}
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,8 @@ class Settings:
     # The caller's own choices, which must exist.
     chosen: dict[str, str] = field(default_factory=dict)
     padding_side: str = "right"
-    lists_type_ids: bool = False
+    # Whether the model takes type ids, where a live tokenizer said so.
+    lists_type_ids: bool | None = None
     # By name. A lone template is called "default".
     chat_templates: dict[str, str] = field(default_factory=dict)
     # What a template knows as `bos_token` and so on; None where a token is said not to exist.
@@ -67,7 +63,7 @@ class HuggingFace(Backend):
         model = parsed["model"]
         model["type"] = _model_type(model)
         model.pop("merges", None)
-        tokens, flags = _list_tokens(model.pop("vocab"), added)
+        tokens, flags, only_added = _list_tokens(model.pop("vocab"), added)
         self.added_tokens = list(added.values())
         self.pipeline = pipeline = Pipeline(parsed)
         self.name = f"tokenizers {model['type']}"
@@ -76,11 +72,17 @@ class HuggingFace(Backend):
 
         normalizer = NormalizerProbe(pipeline)
         packed = pack_texts(tokens, "the vocabulary").utf8
-        contents = normalize(pipeline, normalizer, [tokens[id_] for id_ in added])
-        for id_, content in zip(added, contents, strict=True):
+        # The model may give an id that is an added token too, and then means its own piece by it.
+        contents = normalize(pipeline, normalizer, [tokens[id_] for id_ in only_added])
+        for id_, content in zip(only_added, contents, strict=True):
             tokens[id_] = content
+        as_written = np.zeros_like(flags)
+        as_written[only_added] = ADDED
         surfaces = pipeline.surfaces(
-            pack_texts(tokens).utf8, flags, affixes=True, bytes_as_letters=pipeline.is_byte_level
+            pack_texts(tokens).utf8,
+            as_written,
+            affixes=True,
+            bytes_as_letters=pipeline.is_byte_level,
         )
 
         unknown = model.get("unk_id")
@@ -133,8 +135,8 @@ class HuggingFace(Backend):
         # Without a template a pair still gets type 1, which a model like GPT-2 would embed.
         processors = flatten(self.pipeline.definition.get("post_processor"))
         has_template = any(step.get("type") != "ByteLevel" for step in processors)
-        if self.settings.lists_type_ids:
-            return "always"
+        if self.settings.lists_type_ids is not None:
+            return "always" if self.settings.lists_type_ids else "never"
         return "if_nonzero" if has_template else "never"
 
     def _find_roles(self, flags: Array, model_unknown: int | None) -> Roles:
@@ -185,16 +187,16 @@ def _model_type(model: Step) -> str:
     return "WordPiece" if "max_input_chars_per_word" in model else "WordLevel"
 
 
-def _list_tokens(vocab: Any, added: dict[int, Step]) -> tuple[list[str], Array]:
+def _list_tokens(vocab: Any, added: dict[int, Step]) -> tuple[list[str], Array, list[int]]:
+    """Each id's token and flags, and the ids that the model itself lacks."""
     if isinstance(vocab, list):
         ids, names = np.arange(len(vocab)), [entry[0] for entry in vocab]
     else:
         ids, names = np.fromiter(vocab.values(), np.int64, len(vocab)), list(vocab)
-    size = max(int(ids.max(initial=-1)), *added, -1) + 1
-    if size > MAX_VOCABULARY:
-        raise InputError(f"this tokenizer has the id {size - 1}; the limit is {MAX_VOCABULARY - 1}")
+    size = size_for(max(int(ids.max(initial=-1)), *added, -1))
     tokens, flags = np.full(size, "", object), np.full(size, UNUSED, np.uint8)
     tokens[ids], flags[ids] = np.array(names, object), 0
+    only_added = [id_ for id_, token in added.items() if tokens[id_] != token["content"]]
     for id_, token in added.items():
         tokens[id_], flags[id_] = token["content"], ADDED | SPECIAL * token["special"]
-    return tokens.tolist(), flags
+    return tokens.tolist(), flags, only_added

@@ -7,6 +7,7 @@ import numpy as np
 from tokmap.backends.hf_pipeline import Pipeline, Step, pattern_of, prepend_scheme
 from tokmap.backends.protocol import ChunkRule
 from tokmap.backends.spelling import Spelling
+from tokmap.text.ragged import rows_of
 from tokmap.text.vocabulary import ADDED
 
 CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -144,7 +145,7 @@ def _merges_stop_at_markers(pipeline: Pipeline, spelling: Spelling) -> bool:
     surfaces, is_ordinary = spelling.surfaces, spelling.vocabulary.flags & ADDED == 0
     is_space = surfaces.values == ord(" ")
     late = np.flatnonzero(is_space[1:] & ~is_space[:-1]) + 1
-    ids = np.searchsorted(surfaces.offsets, late, side="right") - 1
+    ids = rows_of(surfaces.offsets, late)
     if (is_ordinary[ids] & (surfaces.offsets[ids] != late)).any():
         return False
     # A character that the model dropped would bring two markers together.

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tokmap._errors import InputError
 from tokmap._kernels.pieces import write_surfaces
+from tokmap.decoders.patterns import compile_pattern
+from tokmap.decoders.steps import BYTE_OF_LETTER
 from tokmap.text.ragged import Array, Ragged
 
 Step = dict[str, Any]
@@ -38,14 +42,6 @@ def prepend_scheme(metaspace: Step) -> str:
     if not metaspace.get("add_prefix_space", True):
         return "never"
     return str(metaspace.get("prepend_scheme", metaspace.get("prepend", "always")))
-
-
-def byte_level_alphabet() -> Array:
-    """The byte behind each of GPT-2's 256 printable characters, by code point; else -1."""
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    alphabet = np.full(0x100, -1, np.int32)
-    alphabet[visible] = visible
-    return np.concatenate([alphabet, np.flatnonzero(alphabet < 0)], dtype=np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,16 +109,25 @@ class Pipeline:
         return adds_prefix or bool(self.steps("Prepend", "PrefixSpace"))
 
     @cached_property
-    def joined(self) -> re.Pattern[bytes] | None:
-        """What `Replace` steps take several characters at a time, blanks aside."""
+    def joined(self) -> Any:
+        """A pattern for what `Replace` steps take several characters at a time, blanks aside."""
         choices = []
         for pattern, is_regex in map(pattern_of, self.steps("Replace")):
             if len(pattern) > 1 and not BLANK_PATTERN.fullmatch(pattern):
-                if not is_regex:
-                    choices.append(re.escape(pattern.encode()))
-                elif pattern.isascii() and _compiles(pattern):
-                    choices.append(b"(?:%s)" % pattern.encode())
-        return re.compile(b"|".join(choices)) if choices else None
+                choices.append(f"(?:{pattern})" if is_regex else re.escape(pattern))
+        # Without it the aligner still finds its place again after each replacement.
+        with suppress(InputError):
+            return compile_pattern("|".join(choices)) if choices else None
+
+    @cached_property
+    def delimiters(self) -> list[str]:
+        """Single characters that end a pre-token and are dropped, as whitespace usually is."""
+        found = [step["delimiter"] for step in self.steps("CharDelimiterSplit")]
+        for step in self.steps("Split"):
+            if step.get("behavior") == "Removed" and not step.get("invert"):
+                pattern, is_regex = pattern_of(step)
+                found += [pattern] if len(pattern) == 1 and not is_regex else []
+        return found
 
     def surfaces(
         self, tokens: Ragged, flags: Array, *, affixes: bool, bytes_as_letters: bool
@@ -137,17 +142,9 @@ class Pipeline:
             (model.get("continuing_subword_prefix") or "").encode(),
             (model.get("end_of_word_suffix") or "").encode(),
             self.marker.encode(),
-            byte_level_alphabet() if bytes_as_letters else np.empty(0, np.int32),
+            BYTE_OF_LETTER if bytes_as_letters else BYTE_OF_LETTER[:0],
             bool(model.get("byte_fallback")),
             offsets,
             out,
         )
         return Ragged(offsets, out[: offsets[-1]])
-
-
-def _compiles(pattern: str) -> bool:
-    try:
-        re.compile(b"(?:%s)" % pattern.encode())
-    except re.error:
-        return False
-    return True

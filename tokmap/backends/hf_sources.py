@@ -2,12 +2,13 @@
 
 import json
 import os
-from contextlib import suppress
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokmap._errors import FileError, InputError, InputTypeError, MissingFileError
+from tokmap._files import read_text
 from tokmap._threads import run_tasks
 from tokmap.backends.hf import Settings
 from tokmap.backends.hf_engine import engine_errors
@@ -19,20 +20,12 @@ CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json
 CHAT_TEMPLATE, CHAT_TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error}") from None
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(f"cannot read {path}: {error.strerror}") from None
-
-
 def from_name(source: str | os.PathLike[str], revision: str | None) -> tuple[str, Settings]:
     path = Path(source).expanduser()
     if isinstance(source, str) and not (os.path.exists(path) or _looks_like_path(source)):
         path = _download(source, revision)
+    elif revision is not None:
+        raise InputError(f"revision is for Hub names, but {str(source)!r} is a path")
     if os.path.isdir(path):
         path /= DEFINITION
     definition = read_text(path)
@@ -81,7 +74,7 @@ def _looks_like_path(source: str) -> bool:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         path = Path(hf_hub_download(name, DEFINITION, revision=revision))
@@ -105,10 +98,23 @@ def _download(name: str, revision: str | None) -> Path:
             f"cannot get {name!r} from the Hub, and it is not cached: {cause}"
         ) from error
 
+    unreached: list[str] = []
+
     def fetch(file: str) -> None:
         # By commit, the cache knows which files exist without asking the Hub again.
-        with suppress(errors.EntryNotFoundError):
+        try:
             hf_hub_download(name, file, revision=path.parent.name)
+        except errors.RemoteEntryNotFoundError:
+            pass
+        except errors.LocalEntryNotFoundError as error:
+            # Mirrors answer for a missing file without the Hub's own header.
+            answer = getattr(error.__cause__, "response", None)
+            is_absent = getattr(answer, "status_code", None) in (403, 404)
+            is_known = try_to_load_from_cache(name, file, revision=path.parent.name) is not None
+            if not (
+                is_absent or is_known or isinstance(error.__cause__, errors.OfflineModeIsEnabled)
+            ):
+                unreached.append(file)
 
     files = [*CONFIG_FILES, CHAT_TEMPLATE]
     try:
@@ -118,6 +124,12 @@ def _download(name: str, revision: str | None) -> Path:
             fetch(f"{CHAT_TEMPLATE_FOLDER}/tool_use.jinja")
     except Exception as error:
         raise FileError(f"cannot get the settings of {name!r} from the Hub: {error}") from error
+    if unreached:
+        warnings.warn(
+            f"the Hub could not be asked for {', '.join(sorted(unreached))} of {name!r}, so its "
+            "special tokens' roles, padding side and chat template may be missing or wrong",
+            stacklevel=4,
+        )
     return path
 
 
@@ -131,7 +143,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _settings(configs: list[dict[str, Any]], lists_type_ids: bool = False) -> Settings:
+def _settings(configs: list[dict[str, Any]], lists_type_ids: bool | None = None) -> Settings:
     candidates: dict[str, list[str | int]] = {role: [] for role in Roles._fields}
     for config in configs:
         for role, found in candidates.items():

@@ -23,8 +23,8 @@ def normalize(pipeline: Pipeline, probe: NormalizerProbe, strings: list[str]) ->
     strings = probe(strings)
     if pipeline.splits_at_whitespace:
         strings = [WHITESPACE.sub(" ", string) for string in strings]
-    if pipeline.marker:
-        strings = [string.replace(pipeline.marker, " ") for string in strings]
+    for blank in filter(None, [pipeline.marker, *pipeline.delimiters]):
+        strings = [string.replace(blank, " ") for string in strings]
     return strings
 
 
@@ -68,7 +68,10 @@ def build_spelling(
     if unknown_id is not None:
         classify = partial(_pretoken_runs, pretokenizer) if whole_words else spelling_runs
     is_verbatim = spells_everything and not (
-        normalizer.changes_text or pipeline.marker or pipeline.splits_at_whitespace
+        normalizer.changes_text
+        or pipeline.marker
+        or pipeline.splits_at_whitespace
+        or pipeline.delimiters
     )
     left_stripping = [id_ for id_, token in added.items() if token["lstrip"]]
     right_stripping = [id_ for id_, token in added.items() if token["rstrip"]]

@@ -2,14 +2,21 @@
 
 import numpy as np
 
-from tokmap._errors import InputError
-from tokmap.backends.hf import CONVENTIONAL_NAMES, MAX_VOCABULARY
 from tokmap.backends.spelling import Spelling
 from tokmap.decoders.chain import pack_bytes
 from tokmap.decoders.steps import BYTE_LETTERS
 from tokmap.text.ragged import Array, Ragged, offsets_of
 from tokmap.text.texts import Texts, pack_texts
-from tokmap.text.vocabulary import SPECIAL, UNUSED, Roles, Vocabulary, finish_flags, role_id
+from tokmap.text.vocabulary import (
+    CONVENTIONAL_NAMES,
+    SPECIAL,
+    UNUSED,
+    Roles,
+    Vocabulary,
+    finish_flags,
+    role_id,
+    size_for,
+)
 
 
 def with_roles(
@@ -34,9 +41,7 @@ def byte_spelling(
 ) -> Spelling:
     """Pieces of plain bytes. Their tokens are written in GPT-2's letters, so each is valid text."""
     ids = np.array([*pieces.values(), *special.values()], np.int64)
-    size = int(ids.max(initial=-1)) + 1
-    if size > MAX_VOCABULARY:
-        raise InputError(f"this tokenizer has the id {size - 1}; the limit is {MAX_VOCABULARY - 1}")
+    size = size_for(int(ids.max(initial=-1)))
     # Gaps get an empty last row. Where two names share an id, the first is kept.
     rows = np.full(size, len(ids))
     used, firsts = np.unique(ids, return_index=True)

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from tokmap._errors import InputError
+from tokmap._files import read_text
 from tokmap._kernels import trie
 from tokmap._threads import run_over_rows
-from tokmap.backends.hf import MAX_VOCABULARY
-from tokmap.backends.hf_sources import read_text
 from tokmap.backends.own_vocabulary import byte_spelling
 from tokmap.backends.protocol import Backend, UnencodableText
 from tokmap.decoders.chain import pack_bytes
 from tokmap.decoders.table import DecodeTable
 from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import Texts
-from tokmap.text.vocabulary import SPECIAL
+from tokmap.text.vocabulary import MAX_VOCABULARY, SPECIAL
 
 END_OF_TEXT = "<|endoftext|>"
 MAX_PIECE_BYTES = 128

@@ -1,9 +1,9 @@
 """How an engine's tokens relate to the text: all that the aligner knows of it."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +27,8 @@ class Spelling:
     surfaces: Ragged
     # What the engine does to characters first. Needed wherever there is an `unknown_id`.
     folding: Folding | None = None
-    # Runs of several characters that the normalizer replaces as one.
-    joined: re.Pattern[bytes] | None = None
+    # A pattern for runs of several characters that the normalizer replaces as one.
+    joined: Any = None
     # Added tokens that are taken out before the normalizer runs.
     barriers: Texts = field(default_factory=lambda: pack_texts([]))
     # The id that the model gives to what it cannot spell, and how much that stands for.

@@ -176,7 +176,8 @@ class Batch(TokenColumns):
     ) -> "Batch":
         """Rows of one length, by default the longest. Any padding they have is replaced.
 
-        `side` defaults to the side that is padded already, else to the tokenizer's.
+        `side` defaults to the side that is padded already or was last asked for, else to the
+        tokenizer's.
         """
         return Batch(padding.pad(self._columns, length, side, multiple_of))
 
@@ -240,7 +241,7 @@ class Batch(TokenColumns):
     ) -> dict[str, Any]:
         """A model's keyword arguments as `(B, T)` int64 NumPy arrays ("np") or tensors ("pt").
 
-        Type ids join by default if the live tokenizer lists them or its template gave a type 1.
+        Type ids join by default if the live tokenizer lists them, or a file's template gave a 1.
         Left-padded rows need `position_ids`: True for GPT-2's kind, False for RoBERTa's.
         """
         return matrices.model_inputs(self._columns, tensors, token_type_ids, position_ids)

@@ -35,6 +35,12 @@ class Columns:
         arrays = [array for array in held if isinstance(array, np.ndarray)]
         return sum({array.ctypes.data: array.nbytes for array in arrays if array.size}.values())
 
+    def with_sources(self, sources: Sources, origins: Origins) -> "Columns":
+        tokens, special, spans = self.tokens, self.special, self.spans
+        return self.linked(
+            self.vocabulary, sources, origins, tokens, special, spans, self.n_threads
+        )
+
     @staticmethod
     def linked(
         vocabulary: Vocabulary,
@@ -51,8 +57,9 @@ class Columns:
         def link() -> Words:
             # Until it is read, `typed` keeps the spans of the uncut rows alive.
             typed()
+            found = spans()  # first, since the aligner gives the special mask with them
             return link_words(
-                tokens, special(), spans(), origins, text_words(), vocabulary.flags, n_threads
+                tokens, special(), found, origins, text_words(), vocabulary.flags, n_threads
             )
 
         words = Lazy(link, special, spans, text_words)

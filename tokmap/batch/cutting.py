@@ -9,7 +9,7 @@ from tokmap.batch.columns import Columns
 from tokmap.batch.padding import SIDES, pad_rows, padded_side, unpad
 from tokmap.batch.parts import Spans
 from tokmap.batch.selection import copy_rows
-from tokmap.text.ragged import Array
+from tokmap.text.ragged import Array, rows_of
 from tokmap.text.vocabulary import LONE_SPACE
 
 STRATEGIES = ("longest_first", "only_first", "only_second")
@@ -113,7 +113,7 @@ def _inside_word(columns: Columns) -> Array:
     """For each flat position and the end, whether a cut before it would split a word."""
     words, row_offsets = columns.words(), columns.tokens.row_offsets
     several = np.flatnonzero(np.diff(words.token_offsets) > 1)
-    bases = row_offsets[np.searchsorted(words.row_offsets, several, side="right") - 1]
+    bases = row_offsets[rows_of(words.row_offsets, several)]
     firsts = bases + words.tokens()[words.token_offsets[several]]
     lasts = bases + words.tokens()[words.token_offsets[several + 1] - 1]
     size = row_offsets[-1] + 1

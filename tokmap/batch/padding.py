@@ -1,5 +1,7 @@
 """Adding and removing padding."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tokmap._arguments import check_choice, check_integer
@@ -13,7 +15,7 @@ SIDES = ("right", "left")
 
 def pad(columns: Columns, length: int | None, side: str | None, multiple_of: int | None) -> Columns:
     side = padded_side(columns) if side is None else check_choice("the padding side", side, SIDES)
-    columns = unpad(columns)
+    columns = unpad(padding_on(columns, side))
     lengths = columns.tokens.lengths
     longest = int(lengths.max(initial=0))
     width = longest if length is None else check_integer("the padded length", length)
@@ -28,8 +30,15 @@ def pad(columns: Columns, length: int | None, side: str | None, multiple_of: int
     return pad_rows(columns, np.full(len(columns), check_integer("the padded length", width)), side)
 
 
+def padding_on(columns: Columns, side: str) -> Columns:
+    """Remember the side, since rows that happen to be equally long do not show it."""
+    if side == columns.vocabulary.padding_side:
+        return columns
+    return replace(columns, vocabulary=columns.vocabulary.padding_on(side))
+
+
 def padded_side(columns: Columns) -> str:
-    """The side that the rows are padded on already, else the tokenizer's."""
+    """The side that the rows are padded on already, else the one last asked for."""
     if not columns.tokens.has_padding:
         return columns.vocabulary.padding_side
     return "left" if len(columns.tokens.left_padded_rows()) else "right"

@@ -8,7 +8,7 @@ import numpy as np
 from tokmap._errors import InputError
 from tokmap._kernels import rows as row_kernels
 from tokmap.batch.lazy import Lazy
-from tokmap.text.ragged import Array
+from tokmap.text.ragged import Array, rows_of
 
 # The edges of a sequence that nothing was cut from.
 UNCUT = (-1, -1, 2**31 - 1)
@@ -52,7 +52,7 @@ class Tokens:
     def left_padded_rows(self) -> Array:
         """The rows in which a real token comes after padding."""
         after_padding = np.flatnonzero(self.attention_mask[1:] > self.attention_mask[:-1]) + 1
-        rows = np.searchsorted(self.row_offsets, after_padding, side="right") - 1
+        rows = rows_of(self.row_offsets, after_padding)
         return np.asarray(rows[self.row_offsets[rows] != after_padding])
 
 

@@ -38,15 +38,7 @@ def with_words(columns: Columns, words: Any, pair_words: Any) -> Columns:
                 origins = replace(origins, text_ids=fresh)
         columns = replace(columns, sources=sources, origins=origins)
         sources = replace(sources, words=_by_sequence(columns, asked))
-    return Columns.linked(
-        columns.vocabulary,
-        sources,
-        origins,
-        columns.tokens,
-        columns.special,
-        columns.spans,
-        columns.n_threads,
-    )
+    return columns.with_sources(sources, origins)
 
 
 def require_texts(columns: Columns, purpose: str) -> None:

@@ -15,8 +15,8 @@ from tokmap.text.texts import MAX_TEXT_BYTES
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 BYTE_LETTERS = np.arange(256)
 BYTE_LETTERS[_UNPRINTABLE] = 256 + np.arange(len(_UNPRINTABLE))
-_BYTE_OF_LETTER = np.full(BYTE_LETTERS.max() + 1, -1, np.int16)
-_BYTE_OF_LETTER[BYTE_LETTERS] = np.arange(256)
+BYTE_OF_LETTER = np.full(BYTE_LETTERS.max() + 1, -1, np.int16)
+BYTE_OF_LETTER[BYTE_LETTERS] = np.arange(256)
 
 _REPLACEMENT = "\ufffd".encode()
 _BYTES_THEN_REPLACEMENT = pack_bytes([*(bytes([byte]) for byte in range(256)), _REPLACEMENT])
@@ -91,7 +91,7 @@ def space_out(prefix: str | None) -> Step:
 
 
 def _letters_to_bytes(chain: Chain) -> Chain:
-    edits = find_edits(kernel.find_byte_letters, chain.pieces, _BYTE_OF_LETTER)
+    edits = find_edits(kernel.find_byte_letters, chain.pieces, BYTE_OF_LETTER)
     return chain.edit(edits, _BYTES_THEN_REPLACEMENT)
 
 

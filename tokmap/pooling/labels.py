@@ -25,7 +25,7 @@ def row_labels(
         sources[place].append(source)
     encoding = batch[row]
     tokens = encoding.tokens
-    texts = [strings[row] for strings in (batch.texts, batch.pairs) if strings is not None]
+    texts = [text for text in (encoding.text, encoding.pair) if text is not None]
     extents = source_extents(batch, row, grouping, asked)
 
     def text_of(parts: list[Extent]) -> str:

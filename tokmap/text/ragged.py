@@ -19,6 +19,11 @@ def offsets_of(lengths: Any) -> NDArray[np.int64]:
     return offsets
 
 
+def rows_of(offsets: Array, positions: Any) -> Any:
+    """The CSR row that holds each flat position."""
+    return np.searchsorted(offsets, positions, side="right") - 1
+
+
 def as_bytes(values: Array) -> NDArray[np.uint8]:
     return values.reshape(-1).view(np.uint8)
 

@@ -12,6 +12,7 @@ from tokmap._kernels import char_spans, packing
 from tokmap.text.ragged import Array, Ragged
 
 MAX_TEXT_BYTES = 256 << 20
+LONG_TEXT = 1 << 12
 
 
 class Texts:
@@ -20,6 +21,7 @@ class Texts:
     def __init__(self, utf8: Ragged, strings: list[str] | None = None) -> None:
         self.utf8 = utf8
         self._strings = strings
+        self._last_long = -1, ""
 
     def __len__(self) -> int:
         return len(self.utf8)
@@ -27,7 +29,13 @@ class Texts:
     def __getitem__(self, index: int) -> str:
         if self._strings is not None:
             return self._strings[index]
-        return str(self.utf8[index].data, "utf-8")
+        # Each of a long text's windows asks for it.
+        known, text = self._last_long
+        if known != index:
+            text = str(self.utf8[index].data, "utf-8")
+            if len(text) > LONG_TEXT:
+                self._last_long = index, text
+        return text
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Texts, (self.utf8,)

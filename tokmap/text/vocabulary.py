@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokmap._errors import InputError, InputTypeError, UnknownIdError
-from tokmap.text.ragged import Array, Ragged
+from tokmap.text.ragged import Array, Ragged, rows_of
 from tokmap.text.texts import Texts, pack_texts
 
 # Bits of Vocabulary.flags. They are stored in files, and mirrored in _kernels/flags.pxd.
@@ -18,6 +18,14 @@ SPECIAL = 1
 ADDED = 2  # matched in the text before the model runs
 LONE_SPACE = 4  # just one U+0020 or marker
 UNUSED = 8  # a gap between ids
+
+MAX_VOCABULARY = 1 << 24
+CONVENTIONAL_NAMES = {
+    "pad": ["[PAD]", "<pad>", "<|pad|>", "<|padding|>"],
+    "bos": ["<s>", "<bos>", "<|startoftext|>", "<|begin_of_text|>", "[BOS]"],
+    "eos": ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "[EOS]"],
+    "unk": ["[UNK]", "<unk>"],
+}
 
 
 class Roles(NamedTuple):
@@ -50,6 +58,13 @@ class Vocabulary:
     def padding_id(self) -> int:
         return next(i for i in (self.roles.pad, self.roles.eos, 0) if i is not None)
 
+    def padding_on(self, side: str) -> "Vocabulary":
+        return self if side == self.padding_side else self._padding_on_other_side
+
+    @cached_property
+    def _padding_on_other_side(self) -> "Vocabulary":
+        return replace(self, padding_side="left" if self.padding_side == "right" else "right")
+
     def tokens_of(self, ids: Array) -> list[str]:
         self.check_ids(Ragged(np.array([0, len(ids)]), ids))
         return self.tokens.take(ids).strings
@@ -58,7 +73,7 @@ class Vocabulary:
         values = ids.values
         if len(values) and not 0 <= values.min() <= values.max() < len(self):
             at = np.argmax((values < 0) | (values >= len(self)))
-            row = np.searchsorted(ids.offsets, at, side="right") - 1
+            row = rows_of(ids.offsets, at)
             raise UnknownIdError(
                 f"token {at - ids.offsets[row]} of row {row} has the id {values[at]}, "
                 f"which is outside the vocabulary of {len(self)}"
@@ -75,6 +90,14 @@ class Vocabulary:
     def token_ids(self) -> dict[str, int]:
         used = np.flatnonzero(self.flags & UNUSED == 0)
         return dict(zip(self.tokens.take(used).strings, used.tolist(), strict=True))
+
+
+def size_for(highest_id: int) -> int:
+    if highest_id >= MAX_VOCABULARY:
+        raise InputError(
+            f"this tokenizer has the id {highest_id}; the limit is {MAX_VOCABULARY - 1}"
+        )
+    return highest_id + 1
 
 
 def finish_flags(flags: NDArray[np.uint8], surfaces: Ragged, roles: Roles) -> NDArray[np.uint8]:
@@ -99,7 +122,7 @@ def role_id(name: str, token: object, token_to_id: Callable[[str], int | None]) 
 def partial_vocabulary(seen: dict[int, str], roles: Roles, type_id_rule: str) -> Vocabulary:
     """A vocabulary of just the tokens that were seen."""
     ids = list(seen)
-    size = max(ids, default=0) + 1
+    size = size_for(max(ids, default=0))
     tokens, flags = np.full(size, "", object), np.full(size, UNUSED, np.uint8)
     tokens[ids], flags[ids] = np.array(list(seen.values()), object), 0
     return Vocabulary(pack_texts(tokens), flags, roles, "right", type_id_rule, is_partial=True)
@@ -117,6 +140,6 @@ def common_vocabulary(vocabularies: Sequence[Vocabulary]) -> Vocabulary:
         roles = next((each.roles for each in vocabularies if each.roles != Roles()), Roles())
         return partial_vocabulary({i: token for token, i in ids.items()}, roles, first.type_id_rule)
     for index, vocabulary in enumerate(vocabularies):
-        if vocabulary is not first and vocabulary.fingerprint != first.fingerprint:
+        if vocabulary.tokens is not first.tokens and vocabulary.fingerprint != first.fingerprint:
             raise InputError(f"batch {index} comes from another tokenizer than batch 0")
     return first

@@ -78,7 +78,7 @@ def pattern_words(pattern: Any, texts: Texts, holes: Ragged, n_threads: int | No
             found.append(np.fromiter(chain.from_iterable(spans), np.int32) + np.int32(start))
         row = np.concatenate(found).reshape(-1, 2)
         rows.append(row[row[:, 0] < row[:, 1]])
-    return _pack_spans(rows)
+    return pack_spans(rows)
 
 
 def join_words(word_lists: Any, name: str) -> tuple[list[str], Ragged]:
@@ -89,7 +89,7 @@ def join_words(word_lists: Any, name: str) -> tuple[list[str], Ragged]:
         words = _listed(given, place)
         texts.append(" ".join(filter(str.__instancecheck__, words)))
         rows.append(_found_spans(words, texts[-1], 1, place))
-    return texts, _pack_spans(rows)
+    return texts, pack_spans(rows)
 
 
 def given_words(words: Any, texts: Texts, text_ids: Array, name: str) -> Ragged:
@@ -104,10 +104,10 @@ def given_words(words: Any, texts: Texts, text_ids: Array, name: str) -> Ragged:
         _row_spans(given, strings[text_id], f"row {row} of {name}")
         for row, (given, text_id) in enumerate(zip(rows, text_ids.tolist(), strict=True))
     ]
-    return _pack_spans(found)
+    return pack_spans(found)
 
 
-def _pack_spans(rows: list[Array]) -> Ragged:
+def pack_spans(rows: list[Array]) -> Ragged:
     if not rows:
         return no_spans(0)
     return Ragged(offsets_of(list(map(len, rows))), np.concatenate(rows))

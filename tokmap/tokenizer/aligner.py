@@ -1,9 +1,7 @@
 """Spans for ids, from their texts and the engine's spelling."""
 
-import re
 from dataclasses import dataclass
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from tokmap._threads import run_over_rows
 from tokmap.backends.spelling import Spelling
 from tokmap.text.ragged import Array, Ragged, as_bytes, gather_runs, no_spans, offsets_of
 from tokmap.text.texts import Texts, pack_texts
+from tokmap.text.words import pattern_words
 
 BYTES_PER_TASK = 1 << 18
 # A text's outcome, unless it is the token that does not fit.
@@ -65,7 +64,7 @@ def align_texts(
         np.empty(count, np.int64),
         np.empty(count, np.int32),
     )
-    joined = _find_joined(spelling.joined, utf8)
+    joined = _find_joined(spelling.joined, placed.texts)
     barriers = (NO_BARRIERS if split_special_tokens else spelling.barriers).utf8
     tables = folding.tables if folding else None
     pending, offsets = np.arange(count, dtype=np.int64), utf8.offsets
@@ -127,12 +126,12 @@ def typed_spans(placed: Placed, special: Array, spans: Array) -> Ragged:
     return Ragged(offsets, gather_runs(found, firsts, offsets))
 
 
-def _find_joined(pattern: re.Pattern[bytes] | None, utf8: Ragged) -> Ragged:
+def _find_joined(pattern: Any, texts: Texts) -> Ragged:
+    """The pattern's matches, in bytes."""
     if pattern is None:
-        return no_spans(len(utf8))
-    rows = [
-        [match.span() for match in pattern.finditer(utf8[index].data) if match.group()]
-        for index in range(len(utf8))
-    ]
-    spans = np.array(list(chain.from_iterable(rows)), np.int32).reshape(-1, 2)
-    return Ragged(offsets_of(list(map(len, rows))), spans)
+        return no_spans(len(texts))
+    found, utf8 = pattern_words(pattern, texts, no_spans(len(texts)), None), texts.utf8
+    spans = np.empty_like(found.values)
+    runs = found.offsets[:-1], found.lengths
+    char_spans.chars_to_bytes(utf8.offsets, utf8.values, *runs, found.values, spans)
+    return Ragged(found.offsets, spans)

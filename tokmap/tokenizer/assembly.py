@@ -1,7 +1,6 @@
 """From an engine's ids to a batch's columns."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -59,14 +58,17 @@ def assemble(
         special = flags.take(tokens.ids, mode="clip") & SPECIAL != 0
         return np.asarray(special & (tokens.ids != unknown) | (tokens.sequence_ids < 0))
 
-    columns = whole_rows(backend, tokens, placed, located, locate, split_special_tokens, n_threads)
-    return replace(columns, special=Lazy(special_mask))
+    special = Lazy(special_mask)
+    return whole_rows(
+        backend, tokens, placed, special, located, locate, split_special_tokens, n_threads
+    )
 
 
 def whole_rows(
     backend: Backend,
     tokens: Tokens,
     placed: Placed,
+    special: Lazy[Array],
     located: Lazy[tuple[Spans, Array]],
     locate: Locate,
     split_special_tokens: bool,
@@ -74,8 +76,8 @@ def whole_rows(
 ) -> Columns:
     """Columns for unpadded rows that start where their texts do, with the default words."""
     spelling, pretokenizer, find_words = backend.spelling, backend.pretokenizer, backend.find_words
-    special, spans = Lazy(lambda: located()[1]), Lazy(lambda: located()[0])
-    typed = Lazy(lambda: typed_spans(placed, special(), spans().chars))
+    spans = Lazy(lambda: located()[0])
+    typed = Lazy(lambda: typed_spans(placed, located()[1], spans().chars))
     words = Lazy(lambda: TextWords.of_spans(find_words(placed.texts, typed(), n_threads)))
     sequence_ids = tokens.sequence_ids
 
@@ -126,7 +128,6 @@ def _tokenizer_words(
     ranks, spans = (np.empty((len(pretokens.surfaces), 2), np.int32) for _ in range(2))
     group_tokens(
         spelling.pieces,
-        spelling.fuses_unknown,
         pretokens.text_offsets,
         pretokens.surfaces.offsets,
         pretokens.surfaces.values,

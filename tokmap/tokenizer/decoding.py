@@ -7,7 +7,7 @@ import numpy as np
 from tokmap._errors import InputError, InputTypeError, UnknownIdError
 from tokmap._threads import thread_count
 from tokmap.backends.protocol import Backend, UnencodableText
-from tokmap.text.ragged import Ragged
+from tokmap.text.ragged import Ragged, rows_of
 from tokmap.text.texts import pack_texts
 from tokmap.text.vocabulary import UNUSED, Vocabulary
 from tokmap.tokenizer.ids import pack_ids
@@ -37,7 +37,7 @@ def _refuse_gaps(ids: Ragged, vocabulary: Vocabulary) -> None:
     flags = vocabulary.flags
     if np.bitwise_or.reduce(flags) & UNUSED and (is_gap := flags.take(ids.values) & UNUSED).any():
         at = is_gap.argmax()
-        row = np.searchsorted(ids.offsets, at, side="right") - 1
+        row = rows_of(ids.offsets, at)
         raise UnknownIdError(
             f"token {at - ids.offsets[row]} of row {row} has the id {ids.values[at]}, "
             "which the vocabulary does not use"

@@ -12,7 +12,7 @@ from tokmap.batch.columns import Columns
 from tokmap.batch.lazy import Lazy
 from tokmap.batch.parts import Spans, Tokens, check_size, uncut_edges
 from tokmap.batch.selection import PADDING, copy_runs
-from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.ragged import Array, Ragged, gather_runs, offsets_of, rows_of
 from tokmap.text.texts import Texts, pack_texts
 from tokmap.text.vocabulary import SPECIAL
 from tokmap.tokenizer.aligner import ALIGNED, Alignment, Placed, align_texts, to_char_spans
@@ -66,10 +66,16 @@ def _align_unpadded(
     sequence_ids = -(byte_spans[:, 0] < 0).view(np.int8)
     types, mask = np.zeros(size, np.int8), np.ones(size, np.int8)
     tokens = Tokens(ids.offsets, ids.values, types, mask, sequence_ids, 1)
-    located = Lazy(
-        lambda: (Spans(to_char_spans(placed, byte_spans, None), byte_spans, edges), special)
-    )
-    return whole_rows(backend, tokens, placed, located, lambda trim: located(), False, None)
+
+    def locate(should_trim: bool) -> tuple[Spans, Array]:
+        spans = byte_spans
+        if should_trim and not trim:
+            spans, utf8 = spans.copy(), placed.texts.utf8
+            trim_spans(utf8.offsets, utf8.values, ids.offsets, spans)
+        return Spans(to_char_spans(placed, spans, None), spans, edges), special
+
+    located = Lazy(lambda: locate(trim))
+    return whole_rows(backend, tokens, placed, Lazy.of(special), located, locate, False, None)
 
 
 def _decode(
@@ -93,6 +99,8 @@ def _align_strictly(
     found = align_texts(
         backend.spelling, placed, trim=trim, strict=True, opening_id=slots[0], n_threads=None
     )
+    if backend.spelling.whole_word_unknown:
+        _check_unknown_words(backend, placed, found)
     for row in np.flatnonzero(found.outcomes != ALIGNED).tolist():
         kept = slice(placed.starts[row], placed.starts[row] + placed.counts[row])
         ids, text = placed.ids[kept], placed.texts.slice(row, row + 1)
@@ -108,6 +116,24 @@ def _align_strictly(
             )
         found.byte_spans[kept], found.special[kept], found.stops[row] = mended
     return found
+
+
+def _check_unknown_words(backend: Backend, placed: Placed, found: Alignment) -> None:
+    """The aligner lets an unknown token take any word. Only the engine knows which it can spell."""
+    unknown, utf8 = backend.spelling.unknown_id, placed.texts.utf8
+    tokens = np.flatnonzero(placed.ids == unknown)
+    rows = rows_of(placed.starts, tokens)
+    is_produced = (found.outcomes[rows] == ALIGNED) & ~found.special[tokens]
+    tokens, rows = tokens[is_produced], rows[is_produced]
+    if not len(tokens):
+        return
+    starts, ends = found.byte_spans[tokens].T
+    offsets = offsets_of(ends - starts)
+    words = Ragged(offsets, gather_runs(utf8.values, utf8.offsets[rows] + starts, offsets))
+    again = backend.encode(Texts(words), False, None)
+    is_spelled = np.diff(offsets_of(again.values == unknown)[again.offsets]) == 0
+    # Backwards, so that each row is left with its first.
+    found.outcomes[rows[is_spelled][::-1]] = (tokens - placed.starts[rows])[is_spelled][::-1]
 
 
 def _as_decoded(backend: Backend, ids: Array, text: Texts, trim: bool) -> Mended | None:
@@ -154,6 +180,6 @@ def _check_mask(attention_mask: Any, ids: Ragged) -> Array:
         )
     is_real = mask.values != 0
     if (mask.values != is_real).any():
-        row = np.searchsorted(mask.offsets, np.argmax(mask.values != is_real), side="right") - 1
+        row = rows_of(mask.offsets, np.argmax(mask.values != is_real))
         raise InputError(f"row {row} of attention_mask has a value that is neither 0 nor 1")
     return np.asarray(is_real)

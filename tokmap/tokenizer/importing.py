@@ -11,13 +11,23 @@ from tokmap.batch.columns import Columns
 from tokmap.batch.lazy import Lazy
 from tokmap.batch.parts import Origins, Spans, Tokens, uncut_edges
 from tokmap.batch.sources import Sources
-from tokmap.text.ragged import Array, Ragged, no_spans, offsets_of
+from tokmap.text.ragged import Array, Ragged, no_spans, offsets_of, rows_of
 from tokmap.text.texts import Texts, list_rows, pack_texts
-from tokmap.text.vocabulary import Roles, partial_vocabulary
-from tokmap.text.words import TextWords
-
-# An encoding is read into one table, a token a line, with these columns.
-ID, TYPE, MASK, SEQUENCE, WORD, START, END = range(7)
+from tokmap.text.vocabulary import Roles, Vocabulary, partial_vocabulary
+from tokmap.text.words import TextWords, pack_spans
+from tokmap.tokenizer.imported_words import (
+    END,
+    ID,
+    MASK,
+    SEQUENCE,
+    START,
+    TYPE,
+    WORD,
+    counts_within_words,
+    edges_of,
+    join_windows,
+    words_of,
+)
 
 
 def from_hf(encoded: Any, texts: Any = None) -> Batch:
@@ -25,41 +35,59 @@ def from_hf(encoded: Any, texts: Any = None) -> Batch:
 
     Args:
         encoded: A `BatchEncoding` from a fast tokenizer, or a list of `tokenizers` 0.2x encodings.
-        texts: What was encoded: per row, or per sample where rows overflowed, a string or a
-            `(text, pair)` tuple. Words as strings and byte spans need them.
+        texts: What was encoded, one item per sample: a string or, for pairs, two. Words as strings
+            and byte spans need them. After `is_split_into_words=True` give the lists of words:
+            spans then count in those words joined by spaces.
     """
     encodings, samples = _list_encodings(encoded)
     tables = [_read(encoding) for encoding in encodings]
-    table = np.concatenate([np.empty((0, 7), np.int32), *tables])
+    _check_unedited(encoded, tables)
     sequences = max((encoding.n_sequences for encoding in encodings), default=1)
-    tokens = Tokens(
-        offsets_of(list(map(len, tables))),
-        table[:, ID].copy(),
-        table[:, TYPE].astype(np.int8),
-        table[:, MASK].astype(np.int8),
-        table[:, SEQUENCE].astype(np.int8),
-        sequences,
+    _, first_rows, owners = np.unique(samples, return_index=True, return_inverse=True)
+    packed, word_starts = _pack(texts, samples, first_rows, sequences)
+    text_ids = owners[:, None].astype(np.int64) * sequences + np.arange(sequences)
+    origins = Origins(samples, text_ids, np.zeros(text_ids.shape, np.int32))
+    edges, found = uncut_edges(len(tables), sequences), []
+
+    members = Ragged(offsets_of(np.bincount(owners)), np.argsort(owners, kind="stable"))
+    for text_id in range(len(packed)):
+        sample, sequence = divmod(text_id, sequences)
+        rows = members[sample].tolist()
+        family = [tables[row] for row in rows]
+        if len(rows) == 1:
+            family += map(_read, encodings[rows[0]].overflowing[:1])
+        if text_id in word_starts:
+            for table in family:
+                _shift(table, sequence, word_starts[text_id], rows[0])
+        windows = [table[table[:, SEQUENCE] == sequence] for table in family]
+        whole, starts = join_windows(windows)
+        if counts_within_words(whole, packed[text_id]):
+            raise InputError(
+                f"the offsets of row {rows[0]} start again in each word, as after "
+                "is_split_into_words=True: give each text as its list of words"
+            )
+        for row, start, window in zip(rows, starts, windows, strict=False):
+            origins.skipped[row, sequence] = start
+            edges[row, sequence] = edges_of(whole, start, start + len(window))
+        found.append(words_of(whole))
+
+    table = np.concatenate([np.empty((0, END + 1), np.int32), *tables])
+    types, mask, sequence_ids = (
+        table[:, column].astype(np.int8) for column in (TYPE, MASK, SEQUENCE)
     )
-    origins = Origins.fresh(len(tables), sequences)
-    origins.source_rows[:] = samples
-    edges = uncut_edges(len(tables), sequences)
-    words = _import_words(encodings, tables, origins, edges)
-
-    chars = table[:, START:].copy()
-    packed = _pack(texts, samples, sequences)
-    in_bytes = chars if texts is None else _byte_spans(packed, tokens, chars)
-    typed = Lazy.of(no_spans(len(packed)))
-    sources = Sources(packed, typed, Lazy.of(words), has_texts=texts is not None)
-
-    seen: dict[int, str] = {}
-    for encoding in encodings:
-        seen.update(zip(encoding.ids, encoding.tokens, strict=True))
-    pad_ids = table[table[:, MASK] == 0, ID]
-    roles = Roles(pad=int(pad_ids[0]) if len(pad_ids) else None)
-    lists_type_ids = hasattr(encoded, "keys") and "token_type_ids" in encoded
-    rule = "always" if lists_type_ids else "never" if hasattr(encoded, "keys") else "if_nonzero"
-    vocabulary = partial_vocabulary(seen, roles, rule)
-    special, spans = Lazy.of(tokens.sequence_ids < 0), Lazy.of(Spans(chars, in_bytes, edges))
+    row_offsets, chars = offsets_of(list(map(len, tables))), table[:, START:].copy()
+    tokens = Tokens(row_offsets, table[:, ID].copy(), types, mask, sequence_ids, sequences)
+    in_bytes = chars if texts is None else _byte_spans(packed, tokens, text_ids, chars)
+    words = TextWords(
+        pack_spans([spans for spans, _ in found]),
+        pack_spans([ranks for _, ranks in found]),
+        np.ones(len(found), bool),
+    )
+    sources = Sources(
+        packed, Lazy.of(no_spans(len(packed))), Lazy.of(words), has_texts=texts is not None
+    )
+    vocabulary = _vocabulary(encoded, encodings, tokens)
+    special, spans = Lazy.of(sequence_ids < 0), Lazy.of(Spans(chars, in_bytes, edges))
     return Batch(Columns.linked(vocabulary, sources, origins, tokens, special, spans, None))
 
 
@@ -94,92 +122,76 @@ def _read(encoding: Any) -> Array:
     return table
 
 
-def _import_words(
-    encodings: list[Any], tables: list[Array], origins: Origins, edges: Array
-) -> TextWords:
-    """Each sequence's words, with what is known of its cuts written to `origins` and `edges`."""
-    spans, ranks, samples = [], [], origins.source_rows
-    for row, sequence in np.ndindex(origins.skipped.shape):
-        near = [each for each in (row - 1, row + 1) if 0 <= each < len(tables)]
-        windows = {each: tables[each] for each in near if samples[each] == samples[row]}
-        windows.update((-1, _read(each)) for each in encodings[row].overflowing[:1])
-        own = tables[row][tables[row][:, SEQUENCE] == sequence]
-        skipped, before, after = 0, None, None
-        for other_row, window in windows.items():
-            other = window[window[:, SEQUENCE] == sequence]
-            if ahead := _tokens_ahead(other, own):
-                before = other[ahead - 1]
-                skipped = ahead + (origins.skipped[other_row, sequence] if other_row >= 0 else 0)
-            elif _tokens_ahead(own, other) and len(other) > _overlap(own, other):
-                after = other[_overlap(own, other)]
-        if before is not None or (len(own) and own[0, WORD] > 0):
-            edges[row, sequence, 1] = own[0, START] if before is None else before[END]
-        if after is not None:
-            edges[row, sequence, 2] = after[START]
-        origins.skipped[row, sequence] = skipped
-
-        numbers = np.maximum.accumulate(own[:, WORD])
-        every = np.arange(numbers.max(initial=-1) + 1)
-        found = np.stack([np.searchsorted(numbers, every + side) for side in (0, 1)], axis=1)
-        ends = np.append(0, own[:, END])[found[:, 1]]
-        starts = np.where(found[:, 0] < found[:, 1], own[found[:, 0], START], ends)
-        spans.append(np.stack([starts, ends], axis=1))
-        # A word that goes on in another window reaches one rank past the row.
-        found += skipped
-        if before is not None and before[WORD] == numbers[0] >= 0:
-            found[numbers[0], 0] -= 1
-            found[: numbers[0]] -= 1
-        if after is not None and after[WORD] == numbers[-1] >= 0:
-            found[-1, 1] += 1
-        ranks.append(found)
-    offsets = offsets_of(list(map(len, spans)))
-    spans_of, ranks_of = (
-        Ragged(offsets, np.concatenate([np.empty((0, 2), np.int32), *rows], dtype=np.int32))
-        for rows in (spans, ranks)
-    )
-    return TextWords(spans_of, ranks_of, np.ones(len(spans), bool))
+def _check_unedited(encoded: Any, tables: list[Array]) -> None:
+    given = encoded.get("input_ids") if hasattr(encoded, "encodings") else None
+    if given is None or not tables:
+        return
+    given = given.tolist() if hasattr(given, "tolist") else given
+    rows = given if len(given) and np.ndim(given[0]) else [given]
+    for row, (ids, table) in enumerate(zip(rows, tables, strict=False)):
+        if not np.array_equal(ids, table[:, ID]):
+            raise InputError(
+                f"row {row} of input_ids was changed after encoding, so its offsets no longer "
+                "belong to it: import it first, or use Tokenizer.align"
+            )
 
 
-def _overlap(first: Array, second: Array) -> int:
-    """How many tokens end one window and start the next."""
-    for start in np.flatnonzero((first[:, WORD:] == second[0, WORD:]).all(axis=1)):
-        if np.array_equal(first[start:, WORD:], second[: len(first) - start, WORD:]):
-            return int(len(first) - start)
-    return 0
-
-
-def _tokens_ahead(first: Array, second: Array) -> int:
-    """How many tokens of one window come before the other starts."""
-    if not len(first) or not len(second) or first[0, WORD:].tolist() > second[0, WORD:].tolist():
-        return 0
-    return len(first) - _overlap(first, second)
-
-
-def _pack(texts: Any, samples: Array, sequences: int) -> Texts:
+def _pack(
+    texts: Any, samples: Array, first_rows: Array, sequences: int
+) -> tuple[Texts, dict[int, Array]]:
+    """Each sample's texts, and where the words start in those that were given as words."""
     if texts is None:
-        return pack_texts([""] * (len(samples) * sequences))
+        return pack_texts([""] * (len(first_rows) * sequences)), {}
     given = [texts] if isinstance(texts, str) else list_rows(texts, "texts")
-    if len(given) != len(samples):
-        if len(given) != samples.max(initial=-1) + 1:
-            raise InputError(f"there are {len(samples)} encodings, but {len(given)} texts")
-        given = [given[sample] for sample in samples]
-    if sequences == 1:
-        return pack_texts(given)
-    for row, pair in enumerate(given):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+    if len(given) not in (len(samples), samples.max(initial=-1) + 1):
+        raise InputError(f"there are {len(samples)} encodings, but {len(given)} texts")
+    strings, word_starts = [], {}
+    for row in first_rows if len(given) == len(samples) else samples[first_rows]:
+        sample = [given[row]] if sequences == 1 else given[row]
+        if not isinstance(sample, tuple | list) or len(sample) != sequences:
             raise InputTypeError(f"these are pairs, so row {row} of texts must be (text, pair)")
-    return pack_texts([text for pair in given for text in pair], "texts", "texts")
+        for text in sample:
+            if isinstance(text, tuple | list) and all(map(str.__instancecheck__, text)):
+                word_starts[len(strings)] = offsets_of([len(word) + 1 for word in text])[:-1]
+                text = " ".join(text)
+            strings.append(text)
+    return pack_texts(strings, *["texts"] * sequences), word_starts
 
 
-def _byte_spans(texts: Texts, tokens: Tokens, chars: Array) -> Array:
-    starts, ends = (tokens.bounds + tokens.row_offsets[:-1, None, None]).reshape(-1, 2).T.copy()
-    spans = np.full_like(chars, -1)
-    failed = chars_to_bytes(
-        texts.utf8.offsets, texts.utf8.values, starts, ends - starts, chars, spans
+def _shift(table: Array, sequence: int, word_starts: Array, row: int) -> None:
+    tokens = np.flatnonzero(table[:, SEQUENCE] == sequence)
+    if table[tokens, WORD].max(initial=-1) >= len(word_starts):
+        raise AlignmentError(f"row {row} has more words than the {len(word_starts)} given for it")
+    table[tokens, START:] += word_starts[table[tokens, WORD], None]
+
+
+def _byte_spans(texts: Texts, tokens: Tokens, text_ids: Array, chars: Array) -> Array:
+    """Text by text, so that a long one is read once for all its windows."""
+    in_text = np.flatnonzero(tokens.sequence_ids >= 0)
+    owners = text_ids[rows_of(tokens.row_offsets, in_text), tokens.sequence_ids[in_text]]
+    in_text, counts = (
+        in_text[np.argsort(owners, kind="stable")],
+        np.bincount(owners, minlength=len(texts)),
     )
+    utf8, found = texts.utf8, np.empty((len(in_text), 2), np.int32)
+    runs = offsets_of(counts)[:-1], counts.astype(np.int64)
+    failed = chars_to_bytes(utf8.offsets, utf8.values, *runs, chars[in_text], found)
     if failed >= 0:
         raise AlignmentError(
-            f"the offsets of row {failed // tokens.sequences} run past the end of its text: "
-            "these are not the texts that were encoded"
+            f"the offsets of row {np.argwhere(text_ids == failed)[0, 0]} run past the end of its "
+            "text: these are not the texts that were encoded"
         )
+    spans = np.full_like(chars, -1)
+    spans[in_text] = found
     return spans
+
+
+def _vocabulary(encoded: Any, encodings: list[Any], tokens: Tokens) -> Vocabulary:
+    seen: dict[int, str] = {}
+    for encoding in encodings:
+        seen.update(zip(encoding.ids, encoding.tokens, strict=True))
+    pad_ids = tokens.ids[tokens.attention_mask == 0]
+    rule = "if_nonzero"
+    if hasattr(encoded, "encodings"):
+        rule = "always" if "token_type_ids" in encoded else "never"
+    return partial_vocabulary(seen, Roles(pad=int(pad_ids[0]) if len(pad_ids) else None), rule)

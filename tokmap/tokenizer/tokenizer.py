@@ -168,6 +168,8 @@ class Tokenizer:
             n_threads=n_threads,
         )
         columns = word_rules.with_words(columns, words, pair_words)
+        if padding_side is not None:
+            columns = padding_rows.padding_on(columns, padding_side)
         if max_length is not None:
             columns = cutting.truncate(columns, max_length, truncation, truncation_side, False)
         if not isinstance(padding, bool | np.bool_):
