@@ -15,7 +15,7 @@ from tests.support import corpus, reference, source
 pytest.importorskip("pyarrow")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-OURS = "import sys, tokmap; tokmap.encode_corpus(*sys.argv[1:4], cache=False)"
+UNCACHED = "import sys, tokmap; tokmap.encode_corpus(*sys.argv[1:4], cache=False)"
 PEER = """
 import sys, datasets, transformers
 path, out, name, processes = sys.argv[1:]
@@ -71,7 +71,7 @@ def test_encode_beside_datasets_map(name, times, folder, benchmark, record):
     pytest.importorskip("datasets")
     path = repeated(folder, times)
     ours, _ = benchmark.pedantic(command, (path, folder / "ours", name), rounds=1)
-    uncached, _ = run("-c", OURS, path, folder / "uncached", source(name))
+    uncached, _ = run("-c", UNCACHED, path, folder / "uncached", source(name))
     threads, processes = (
         run("-c", PEER, path, folder / f"peer{count}", source(name), count)[0]
         for count in (0, CORES)

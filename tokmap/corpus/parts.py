@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tokmap._errors import InputError
 
 # A part ends with the row that reaches either limit, so no later row can move its end.
-PART_BYTES = 4 << 20
+PART_BYTES = 2 << 20
 PART_ROWS = 1 << 15
 
 
