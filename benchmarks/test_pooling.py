@@ -8,6 +8,7 @@ import pytest
 
 import tokmap
 from tests.support import corpus, reference
+from tokmap.pooling import result_memory
 
 torch = pytest.importorskip("torch")
 
@@ -106,6 +107,16 @@ def copies(tensor):
     }
 
 
+def on_new_memory(ours):
+    """As in a first call, or while every earlier result is still held."""
+
+    def run():
+        result_memory._spare.clear()
+        ours()
+
+    return {"tokmap on new memory": run}
+
+
 def words_of(batch):
     # The torch forms cannot split a token between words.
     return batch.groups(shared="first")
@@ -124,7 +135,7 @@ def test_attention_against_torch(race, shape):
     batch, attention = full_rows(shape[0], shape[-1]), random_tensor(shape)
     ours = functools.partial(tokmap.pool_attention, attention, words_of(batch))
     peers = agreeing(ours, TorchForms(batch).for_attention(attention))
-    race(ours, peers, beside=copies(attention), target=7, rounds=4)
+    race(ours, peers, beside=copies(attention) | on_new_memory(ours), target=7, rounds=4)
 
 
 @on_both_shapes
@@ -161,7 +172,7 @@ def test_hidden_states_against_torch(race):
     batch, values = full_rows(64, 256), random_tensor((64, 256, 768))
     ours = functools.partial(tokmap.pool, values, words_of(batch))
     peers = agreeing(ours, TorchForms(batch).for_hidden_states(values))
-    race(ours, peers, beside=copies(values), target=3, rounds=9)
+    race(ours, peers, beside=copies(values) | on_new_memory(ours), target=3, rounds=9)
 
 
 @pytest.mark.parametrize("kind", ["attention", "hidden states"])
@@ -191,11 +202,12 @@ def test_ten_times_the_rows(race):
 def test_memory_beyond_the_result(benchmark, record):
     groups, attention = words_of(full_rows(32, 128)), random_tensor(SHAPES[0])
     layers = attention.view(32, 12, 12, 128, 128).unbind(1)
+    out = tokmap.pool_attention(layers, groups)
     tracemalloc.start()
-    result = benchmark.pedantic(tokmap.pool_attention, (layers, groups))
+    benchmark.pedantic(tokmap.pool_attention, (layers, groups), {"out": out})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    record(extra_share_of_input=(peak - result.nbytes) / attention.nbytes)
+    record(extra_share_of_input=peak / attention.nbytes)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

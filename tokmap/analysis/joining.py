@@ -12,8 +12,7 @@ from tokmap.batch.lazy import Lazy
 from tokmap.batch.padding import unpad
 from tokmap.batch.parts import Origins, Spans
 from tokmap.batch.selection import copy_runs
-from tokmap.pooling.plan import owners
-from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.ragged import Array, Ragged, offsets_of, owners
 from tokmap.text.words import TextWords
 
 

@@ -12,9 +12,8 @@ from tokmap.batch.batch import Batch
 from tokmap.pooling.arrays import Values, float_format
 from tokmap.pooling.checks import check_tokens
 from tokmap.pooling.groups import Groups, as_groups
-from tokmap.pooling.plan import owners
 from tokmap.pooling.pool import pool
-from tokmap.text.ragged import Array
+from tokmap.text.ragged import Array, owners
 from tokmap.text.vocabulary import ADDED, SPECIAL, UNUSED
 from tokmap.tokenizer.tokenizer import Tokenizer
 

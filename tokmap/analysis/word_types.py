@@ -12,8 +12,7 @@ from tokmap.batch.word_rules import require_texts
 from tokmap.pooling.grouping import word_places
 from tokmap.pooling.groups import Groups
 from tokmap.pooling.labels import REST
-from tokmap.pooling.plan import owners
-from tokmap.text.ragged import Array, Ragged
+from tokmap.text.ragged import Array, Ragged, owners
 from tokmap.text.texts import Texts
 
 Label = str | int

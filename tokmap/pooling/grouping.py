@@ -7,8 +7,7 @@ import numpy as np
 
 from tokmap._errors import InputError, InputTypeError
 from tokmap.batch.batch import Batch
-from tokmap.pooling.plan import owners
-from tokmap.text.ragged import Array, offsets_of
+from tokmap.text.ragged import Array, offsets_of, owners
 
 # Group numbers may leave gaps, each of which is an empty group that takes memory.
 MAX_EMPTY_GROUPS = 1 << 26

@@ -22,10 +22,9 @@ from tokmap.pooling.grouping import (
 )
 from tokmap.pooling.labels import row_labels
 from tokmap.pooling.messages import by_message, by_role
-from tokmap.pooling.plan import owners
 from tokmap.pooling.rules import make_plan, shift_to_predictors
 from tokmap.pooling.spans import by_spans, check_spans
-from tokmap.text.ragged import Array
+from tokmap.text.ragged import Array, owners
 from tokmap.text.texts import list_rows
 
 NAMED_GROUPINGS = {

@@ -27,8 +27,7 @@ def target_for(
         or any(np.may_share_memory(view, source) for source in sources)
     ):
         # The system clears fresh pages just before they are written, which leaves them in cache.
-        result, view = new_like(like, sources[0].dtype, shape)
-        return result, view, False
+        return new_like(like, sources[0].dtype, shape)
     if not isinstance(out, np.ndarray):
         # Autograd must learn of the write, in case it saved the old values.
         sys.modules["torch"].autograd.graph.increment_version(out)

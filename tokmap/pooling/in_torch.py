@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokmap.pooling.plan import Plan, owners
-from tokmap.text.ragged import Array
+from tokmap.pooling.plan import Plan
+from tokmap.text.ragged import Array, owners
 
 
 class Tables(NamedTuple):

@@ -5,9 +5,8 @@ import numpy as np
 from tokmap._errors import InputError
 from tokmap.batch.batch import Batch
 from tokmap.pooling.grouping import Grouping
-from tokmap.pooling.plan import owners
 from tokmap.pooling.spans import by_named_spans
-from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.ragged import Array, Ragged, offsets_of, owners
 
 
 def by_message(batch: Batch, sequence: int | None) -> Grouping:

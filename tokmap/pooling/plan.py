@@ -8,12 +8,7 @@ import numpy as np
 
 from tokmap._errors import InputError
 from tokmap._kernels.pooling import CheckedPlan
-from tokmap.text.ragged import Array
-
-
-def owners(offsets: Array) -> Array:
-    """The CSR row of each item: `[0, 2, 2, 3]` gives `[0, 0, 2]`."""
-    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), offsets[1:] - offsets[:-1])
+from tokmap.text.ragged import Array, owners
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ import numpy as np
 from tokmap._kernels import components
 from tokmap.batch.batch import Batch
 from tokmap.pooling.grouping import Grouping, sorted_pairs
-from tokmap.pooling.plan import Plan, owners
-from tokmap.text.ragged import Array, offsets_of
+from tokmap.pooling.plan import Plan
+from tokmap.text.ragged import Array, offsets_of, owners
 
 
 class Arranged(NamedTuple):

@@ -7,8 +7,7 @@ import numpy as np
 from tokmap._errors import InputError, InputTypeError, OutOfRangeError
 from tokmap.batch.batch import Batch
 from tokmap.pooling.grouping import Grouping, sorted_pairs
-from tokmap.pooling.plan import owners
-from tokmap.text.ragged import Array, Ragged, offsets_of
+from tokmap.text.ragged import Array, Ragged, offsets_of, owners
 from tokmap.text.vocabulary import LONE_SPACE
 
 # Characters are compared across a whole batch as `row * ROW + character`.

@@ -19,6 +19,11 @@ def offsets_of(lengths: Any) -> NDArray[np.int64]:
     return offsets
 
 
+def owners(offsets: Array) -> Array:
+    """The CSR row of each item: `[0, 2, 2, 3]` gives `[0, 0, 2]`."""
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), offsets[1:] - offsets[:-1])
+
+
 def rows_of(offsets: Array, positions: Any) -> Any:
     """The CSR row that holds each flat position."""
     return np.searchsorted(offsets, positions, side="right") - 1

@@ -28,7 +28,7 @@ def join_windows(windows: list[Array]) -> tuple[Array, list[int]]:
 
 def _tokens_ahead(first: Array, second: Array) -> int:
     first, second = (window[:, [ID, WORD, START, END]] for window in (first, second))
-    for start in np.flatnonzero((first == second[:1]).all(axis=1)):
+    for start in np.flatnonzero((first == second[:1]).all(axis=1)).tolist():
         shared = min(len(first) - start, len(second))
         if np.array_equal(first[start : start + shared], second[:shared]):
             return int(start)

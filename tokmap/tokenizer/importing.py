@@ -145,7 +145,8 @@ def _pack(
     given = [texts] if isinstance(texts, str) else list_rows(texts, "texts")
     if len(given) not in (len(samples), samples.max(initial=-1) + 1):
         raise InputError(f"there are {len(samples)} encodings, but {len(given)} texts")
-    strings, word_starts = [], {}
+    strings: list[Any] = []
+    word_starts = {}
     for row in first_rows if len(given) == len(samples) else samples[first_rows]:
         sample = [given[row]] if sequences == 1 else given[row]
         if not isinstance(sample, tuple | list) or len(sample) != sequences:
