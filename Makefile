@@ -40,8 +40,8 @@ KERNEL_TESTS := $(addprefix tests/,analysis backends batch decoders pooling text
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
 ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
 # Python's own allocator would hide an overrun of a small object.
-UNDER_ASAN := ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
-	PYTHONSAFEPATH=1
+UNDER_ASAN := PYTHONMALLOC=malloc PYTHONSAFEPATH=1 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
 
 build-sanitized: .venv/installed
 	TOKMAP_SANITIZE=1 $(BIN)/python setup.py -q build \

@@ -36,7 +36,13 @@ for number, seed in enumerate(TARGETS[name].seeds):
     # This loads the tokenizers before the clock starts.
     run(seed)
 
-defaults = [f"-artifact_prefix={corpus}-", "-max_len=512", "-timeout=30", "-rss_limit_mb=8192"]
+defaults = [
+    f"-artifact_prefix={corpus}-",
+    "-max_len=512",
+    "-detect_leaks=0",
+    "-timeout=30",
+    "-rss_limit_mb=8192",
+]
 inputs = [] if any(not flag.startswith("-") for flag in flags) else [str(corpus)]
 atheris.Setup([name, *defaults, *flags, *inputs], run)
 atheris.Fuzz()

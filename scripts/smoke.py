@@ -71,7 +71,7 @@ def plot(batch: tokmap.Batch) -> None:
 
 
 def pandas(batch: tokmap.Batch) -> None:
-    assert batch.to_frame("word")["word"].tolist() == WORDS
+    assert batch.to_frame("word")["text"].tolist() == WORDS
 
 
 def arrow(batch: tokmap.Batch) -> None:
