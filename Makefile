@@ -39,8 +39,7 @@ SANITIZED := $(CURDIR)/build/sanitized/lib
 KERNEL_TESTS := $(addprefix tests/,analysis backends batch decoders pooling text tokenizer)
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
 ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
-# Python's own allocator would hide an overrun of a small object.
-UNDER_ASAN := PYTHONMALLOC=malloc PYTHONSAFEPATH=1 \
+UNDER_ASAN := PYTHONSAFEPATH=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
 
 build-sanitized: .venv/installed
@@ -53,6 +52,7 @@ sanitize: dev build-sanitized
 		-o testpaths="$(KERNEL_TESTS)" --ignore tests/tokenizer/test_corpora.py $(PYTEST_ARGS)
 
 # With clang the kernels guide the fuzzer too. With gcc they are only sanitized.
+# Python's own allocator is off here, since it would hide an overrun of a small object.
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= rwkv decoder_json store chess align
 FUZZ_FLAGS := -fsanitize=fuzzer-no-link -fsanitize-ignorelist=fuzz/sanitizer-ignores.txt
@@ -63,7 +63,8 @@ fuzz: dev .venv/fuzzing
 	$(FUZZ_COMPILER) TOKMAP_SANITIZE=1 $(BIN)/python setup.py -q build \
 		--build-base build/fuzz --build-lib build/fuzz/lib
 	for target in $(FUZZ_TARGETS); do \
-		LD_PRELOAD="$(FUZZ_RUNTIME)" $(UNDER_ASAN) PYTHONPATH="$(CURDIR)/build/fuzz/lib:$(CURDIR)" \
+		LD_PRELOAD="$(FUZZ_RUNTIME)" $(UNDER_ASAN) PYTHONMALLOC=malloc \
+		PYTHONPATH="$(CURDIR)/build/fuzz/lib:$(CURDIR)" \
 		$(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) || finds="$$finds $$target"; \
 	done; test -z "$$finds" || { echo "Finds, saved in build/fuzz:$$finds"; exit 1; }
 
