@@ -70,9 +70,11 @@ def install_and_run(python: Path, wanted: list[object], extras: list[str], folde
 
 
 def run_tests(python: Path, folder: Path) -> None:
-    """On a copy of the checkout that lacks the package, so that the installed one is tested."""
+    """On a copy of the checkout without the package's code, so that the installed one is tested."""
     left_out = shutil.ignore_patterns(".*", "build", "tokmap", "*.egg-info", "test_corpora.py")
     copy = shutil.copytree(ROOT, folder / "checkout", ignore=left_out)
+    kernels, code = Path("tokmap/_kernels"), shutil.ignore_patterns("*.py", "*.so")
+    shutil.copytree(ROOT / kernels, copy / kernels, ignore=code)
     run(python, "-m", "pytest", "-q", *shlex.split(os.environ.get("PYTEST_ARGS", "")), cwd=copy)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tokmap
 from tests import strategies
-from tests.support import REFERENCE, corpus, reference, tokenizer_file
+from tests.support import REFERENCE, corpus, needs_old_engine, reference, tokenizer_file
 from tokmap._kernels.key_table import KeyTable
 from tokmap.backends import chunk_cache
 from tokmap.text.texts import pack_texts
@@ -85,7 +85,10 @@ REPLACE = {"type": "Replace", "pattern": {"String": "a b"}, "content": "c"}
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("gpt2", lambda file: file["model"].update(dropout=0.1)),
+        # tokenizers 1.0 refuses dropout.
+        pytest.param(
+            "gpt2", lambda file: file["model"].update(dropout=0.1), marks=needs_old_engine
+        ),
         ("t5", lambda file: file.update(pre_tokenizer=UNSPLIT)),
         ("gpt2", lambda file: file.update(normalizer=STRIP)),
         ("gpt2", lambda file: file.update(normalizer=REPLACE)),

@@ -35,7 +35,8 @@ def test_ids_and_starts_equal_tiktokens(name, text):
     encoding = tokenizer.encode(text, trim_spans=False)
     assert encoding.ids.tolist() == ids
     assert encoding.char_spans[:, 0].tolist() == own.decode_with_offsets(ids)[1]
-    assert encoding.special_mask.tolist() == list(map(own.is_special_token, ids))
+    special = set(map(own.encode_single_token, own.special_tokens_set))
+    assert encoding.special_mask.tolist() == [id_ in special for id_ in ids]
     assert tokenizer.decode(ids[1:-1]) == own.decode(ids[1:-1])
     split = tokenizer.encode(text, split_special_tokens=True)
     assert split.ids.tolist() == own.encode_ordinary(text)

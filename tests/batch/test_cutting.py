@@ -3,17 +3,23 @@ from itertools import chain, compress
 
 import numpy as np
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokmap
 from tests import strategies
-from tests.support import REFERENCE, data_path, engine, needs_old_engine, reference
+from tests.support import REFERENCE, data_path, engine, reference
 
 SENTENCES = st.lists(st.sampled_from(["a", "snowboarders", "ran,", "猫"]), max_size=12).map(
     " ".join
 )
 TEXTS = SENTENCES | strategies.texts
+# 0.23.1 loses windows, and cuts some pairs differently.
+needs_the_oracle = pytest.mark.skipif(
+    not (0, 23, 3) <= tuple(map(int, tokenizers.__version__.split(".")[:3])) < (1,),
+    reason="the oracle is tokenizers 0.23.3",
+)
 
 
 def engine_rows(name, text, pair, max_length, **options):
@@ -31,7 +37,7 @@ def engine_rows(name, text, pair, max_length, **options):
     return [each.ids for each in (first, *first.overflowing)] if len(first) <= max_length else None
 
 
-@needs_old_engine
+@needs_the_oracle
 @pytest.mark.parametrize("name", REFERENCE)
 @given(
     text=TEXTS,
@@ -50,7 +56,7 @@ def test_truncation_gives_the_engines_ids(name, text, pair, max_length, strategy
         assert reference(name).encode(text, pair, **options).ids.tolist() == expected[0]
 
 
-@needs_old_engine
+@needs_the_oracle
 @pytest.mark.parametrize("name", REFERENCE)
 @settings(max_examples=settings().max_examples // 2)
 @given(text=TEXTS, pair=st.none() | TEXTS, spare=st.integers(1, 12), stride=st.integers(0, 5))

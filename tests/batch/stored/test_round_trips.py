@@ -67,7 +67,7 @@ def test_rows_pickled_together_share_their_vocabulary():
 
 
 def test_a_pickle_names_one_function_of_tokmap():
-    strings = {text for _, text, _ in pickletools.genops(pickle.dumps(sample("pairs")[0]))}
+    strings = [text for _, text, _ in pickletools.genops(pickle.dumps(sample("pairs")[0]))]
     named = {text for text in strings if isinstance(text, str) and text.startswith("tokmap")}
     assert named == {"tokmap.batch.stored.pickles"}
 
