@@ -21,7 +21,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```$", re.M | re.S)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks run in order, in one namespace and an empty folder."""
     pytest.importorskip("transformers")
-    if "tiktoken:" in page.read_text("utf-8"):
+    if "tiktoken:" in "".join(BLOCK.findall(page.read_text("utf-8"))):
         data_path("tiktoken")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
