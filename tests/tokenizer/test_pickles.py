@@ -4,11 +4,12 @@ import pickletools
 import pytest
 
 import tokmap
+from tests.backends.engines import tiktoken_encoding
 from tests.support import data_path, source
 
 SOURCES = {
     "tokenizers": lambda: source("bert"),
-    "tiktoken": lambda: pytest.importorskip("tiktoken") and "tiktoken:cl100k_base",
+    "tiktoken": lambda: "tiktoken:" + tiktoken_encoding("cl100k_base").name,
     "rwkv": lambda: f"rwkv:{next(data_path('rwkv').glob('*.txt'))}",
     "uci": lambda: "chess:uci",
     "san": lambda: "chess:san",
