@@ -39,7 +39,7 @@ SANITIZED := $(CURDIR)/build/sanitized/lib
 KERNEL_TESTS := $(addprefix tests/,analysis backends batch decoders pooling text tokenizer)
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
 ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
-UNDER_ASAN := PYTHONSAFEPATH=1 \
+UNDER_ASAN := PYTHONSAFEPATH=1 RUST_BACKTRACE=0 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
 
 build-sanitized: .venv/installed
