@@ -35,8 +35,9 @@ bench: dev dev-v1
 
 # The sanitized package is a copy under build/, so the kernels in the source tree stay as they are.
 SANITIZED := $(CURDIR)/build/sanitized/lib
-# The tests of what runs in kernels, but for the whole corpora.
-KERNEL_TESTS := $(addprefix tests/,analysis backends batch decoders pooling text tokenizer)
+# The tests of what runs in kernels, but for slow ones on whole corpora and on transformers' loading.
+KERNEL_TESTS := $(addprefix tests/,analysis backends batch corpus/test_inputs.py decoders pooling text tokenizer)
+KERNEL_FILTER := not (corpora or no_real_batch or test_loading.py or test_attention.py)
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
 ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
 UNDER_ASAN := PYTHONSAFEPATH=1 RUST_BACKTRACE=0 \
@@ -49,7 +50,7 @@ build-sanitized: .venv/installed
 sanitize: dev build-sanitized
 	LD_PRELOAD="$(ASAN_RUNTIME)" $(UNDER_ASAN) PYTHONPATH="$(SANITIZED):$(CURDIR)" \
 	$(BIN)/python $(PYTEST) --capture sys -o pythonpath="build/sanitized/lib ." \
-		-o testpaths="$(KERNEL_TESTS)" --ignore tests/tokenizer/test_corpora.py $(PYTEST_ARGS)
+		-o testpaths="$(KERNEL_TESTS)" -k "$(KERNEL_FILTER)" $(PYTEST_ARGS)
 
 # With clang the kernels guide the fuzzer too. With gcc they are only sanitized.
 # Python's own allocator is off here, since it would hide an overrun of a small object.
