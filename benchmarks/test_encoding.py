@@ -125,8 +125,20 @@ def test_load(race, name):
     race(partial(tokmap.load, path), {"tokenizers": theirs}, rounds=3)
 
 
-def test_import(race):
+def test_import(race, monkeypatch, tmp_path):
+    # An installed package has its bytecode.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+
     def importing(module):
         return partial(subprocess.run, [sys.executable, "-c", f"import {module}"], check=True)
 
     race(importing("tokmap"), {"numpy": importing("numpy")}, rounds=10)
+
+
+def test_ids_alone_beside_gigatoken(race):
+    gigatoken = pytest.importorskip("gigatoken")
+    texts, ours = corpus("en"), fresh("gpt2")
+    theirs = gigatoken.Tokenizer(tokenizer_file("gpt2"))
+    assert list(theirs.encode_batch(texts[:9])[8]) == ours.encode(texts[8]).ids.tolist()
+    race(lambda: ours.encode_batch(texts).ids, {"gigatoken": partial(theirs.encode_batch, texts)})

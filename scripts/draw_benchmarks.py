@@ -1,0 +1,43 @@
+"""Draws docs/images/speed.png from the JSON that `make bench` leaves in build/."""
+
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+ROOT = Path(__file__).parents[1]
+SHOWN = {
+    "test_attention_against_torch[T=128]": "pool_attention, 128 tokens",
+    "test_attention_against_torch[T=512]": "pool_attention, 512 tokens",
+    "test_hidden_states_against_torch": "pool, hidden states",
+    "test_fresh_tokenizer[en-bert]": "spans and words, BERT, first pass",
+    "test_fresh_tokenizer[en-gpt2]": "spans and words, GPT-2, first pass",
+    "test_second_pass[en-bert]": "spans and words, BERT, second pass",
+    "test_second_pass[en-gpt2]": "spans and words, GPT-2, second pass",
+    "test_fresh_tokenizer[multi-xlmr]": "spans and words, XLM-R, multilingual",
+    "test_align[bert]": "align, BERT",
+    "test_query[char_to_token-chars]": "char_to_token",
+    "test_thousand_short_texts_one_by_one[all]": "one short text at a time",
+}
+
+
+def main() -> None:
+    report = json.loads((ROOT / "build" / "bench-0.23.json").read_text())
+    found = {each["name"]: each["extra_info"] for each in report["benchmarks"]}
+    ratios = [found[name]["ratio"] for name in SHOWN]
+    labels = [f"{label}\nagainst {found[name]['peer']}" for name, label in SHOWN.items()]
+    figure, axes = plt.subplots(figsize=(8, 5.5), layout="constrained")
+    colours = ["#2a6f97" if ratio >= 1 else "#c8553d" for ratio in ratios]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2g}×" for ratio in ratios], padding=3)
+    axes.set(xscale="log", xlim=(0.05, 120), xlabel="the fastest peer's time over tokmap's")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.tick_params(axis="y", labelsize=8)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(ROOT / "docs" / "images" / "speed.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main()
