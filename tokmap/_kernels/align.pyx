@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
-from libc.string cimport memcmp
+from libc.string cimport memcmp, memset
 
 from .buffers cimport first_byte
 from .flags cimport ADDED, SPECIAL, UNUSED
@@ -349,6 +349,7 @@ cdef class Walk:
 
     cdef int64_t run(self) noexcept nogil:
         cdef int64_t token
+        cdef uint32_t highest = 0
         cdef uint8_t flags
         cdef bint is_unknown
         self.at = self.literal_end = self.after_added = self.settled = self.invented = 0
@@ -356,9 +357,11 @@ cdef class Walk:
         self.edit = self.stream.edits + 1
         self.budget = SEARCH_STEPS * (self.stream.size + 64)
         for token in range(self.count):
-            if <uint32_t>self.ids[token] >= self.table.count:
-                return token
-            self.special[token] = False
+            highest = max(highest, <uint32_t>self.ids[token])
+        if self.count:
+            if highest >= self.table.count:
+                return 0
+            memset(self.special, 0, self.count)
         token = 0
         while True:
             if not self.invented:

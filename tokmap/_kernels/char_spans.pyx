@@ -2,9 +2,10 @@
 
 from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from .buffers cimport Buffer, first_byte, reserve
+from .key_table cimport load8
 from .utf8 cimport is_continuation, trim_whitespace
 
 
@@ -35,15 +36,21 @@ cdef void index_text(
     const uint8_t* text, int64_t size, uint8_t* within, int32_t* before
 ) noexcept nogil:
     # The continuation bytes before byte i are before[i // BLOCK] + within[i].
-    cdef int64_t block, at
+    cdef int64_t block, at, stop
     cdef int32_t total = 0
     cdef uint8_t count
     for block in range(size // BLOCK + 1):
         before[block] = total
-        count = 0
-        for at in range(block * BLOCK, min((block + 1) * BLOCK, size)):
-            within[at] = count
-            count += is_continuation(text[at])
+        count, at, stop = 0, block * BLOCK, min((block + 1) * BLOCK, size)
+        while at < stop:
+            if at + 8 <= stop and not load8(text + at) & 0x8080808080808080ULL:
+                memset(within + at, count, 8)
+                at += 8
+                continue
+            for at in range(at, min(at + 8, stop)):
+                within[at] = count
+                count += is_continuation(text[at])
+            at += 1
         total += count
     within[size] = count
 

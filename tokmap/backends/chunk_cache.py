@@ -11,7 +11,7 @@ import numpy as np
 from tokmap._kernels.chunks import Cutter
 from tokmap._kernels.key_table import KeyTable
 from tokmap._threads import run_over_rows, thread_count
-from tokmap.backends.protocol import ChunkRule, UnencodableText
+from tokmap.backends.protocol import PUNCTUATION, ChunkRule, UnencodableText
 from tokmap.text.ragged import Array, Ragged, gather_runs, offsets_of
 from tokmap.text.texts import Texts
 
@@ -151,7 +151,7 @@ class ChunkCache:
                 return None
             self._credit -= max(loss, 0)
             chunks = Ragged(*missing.keys())
-            self._table.add(chunks, self._encode_chunks(chunks))
+            self._table.add(chunks, self._encode_new(chunks))
             found = self._look_up(block, n_threads)
             if self._table.nbytes > MAX_BYTES:
                 self._table = _Table()
@@ -178,6 +178,18 @@ class ChunkCache:
         grain = max(len(block.values) // (2 * thread_count(n_threads)), MIN_TASK_BYTES)
         return run_over_rows(look_up, block.offsets, grain, n_threads)
 
+    def _encode_new(self, chunks: Ragged) -> Ragged:
+        """Of new chunks such as `whale,` and `whale.`, the engine need see the word only once."""
+        if not self._rule.cuts_at_punctuation:
+            return self._encode_chunks(chunks)
+        bounds, distinct = (
+            np.union1d(chunks.offsets, _signs_after_letters(chunks.values)),
+            KeyTable(),
+        )
+        numbers = distinct.add_all(bounds, chunks.values)
+        ids = self._encode_chunks(Ragged(*distinct.keys())).take(numbers)
+        return Ragged(ids.offsets[np.searchsorted(bounds, chunks.offsets)], ids.values)
+
     def _encode_chunks(self, chunks: Ragged) -> Ragged:
         texts = Texts(chunks)
         if not self._rule.marks_only_first:
@@ -201,6 +213,16 @@ class ChunkCache:
             if len(ends) == len(chunks):
                 return Ragged(np.append(0, ends - np.arange(len(ends))), ids[~is_end])
         return self._engine(chunks)
+
+
+def _signs_after_letters(text: Array) -> Array:
+    is_letter = (text | 0x20) - np.uint8(ord("a")) < 26
+    places = np.flatnonzero(is_letter[:-1] & ~is_letter[1:]) + 1
+    ahead = text.take(places[:, None] + np.arange(3), mode="clip")
+    is_sign = np.zeros(len(places), bool)
+    for sign in map(str.encode, PUNCTUATION):
+        is_sign |= (ahead[:, : len(sign)] == list(sign)).all(axis=1)
+    return places[is_sign]
 
 
 def _join(chunks: Ragged, separator: str) -> Texts:

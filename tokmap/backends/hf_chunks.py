@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from tokmap.backends.hf_pipeline import Pipeline, Step, pattern_of, prepend_scheme
-from tokmap.backends.protocol import ChunkRule
+from tokmap.backends.protocol import PUNCTUATION, ChunkRule
 from tokmap.backends.spelling import Spelling
 from tokmap.text.ragged import rows_of
 from tokmap.text.vocabulary import ADDED
@@ -70,6 +70,7 @@ def find_chunk_rule(
         marks_only_first=any(
             prepend_scheme(step) == "first" for step in pipeline.steps("Metaspace")
         ),
+        cuts_at_punctuation=cuts and _punctuation_cuts(pipeline, added),
         separators={
             token["content"]: id_
             for id_, token in sorted(added.items(), key=lambda item: len(item[1]["content"]))
@@ -134,6 +135,23 @@ def splitters_cut(pipeline: Pipeline) -> bool | None:
         elif kind != "PrefixSpace":
             return None
     return cuts
+
+
+def _punctuation_cuts(pipeline: Pipeline, added: dict[int, Step]) -> bool:
+    """For safe splitters: whether they part a letter from the signs in `PUNCTUATION`."""
+    plain = {"BertNormalizer", "NFC", "NFD", "Lowercase"}
+    parts_them = pipeline.steps("BertPreTokenizer", "Whitespace", "Split") or any(
+        step.get("use_regex", True) for step in pipeline.steps("ByteLevel")
+    )
+    return (
+        bool(parts_them)
+        and not (pipeline.invents_spaces or pipeline.marker)
+        and all(step["type"] in plain for step in pipeline.normalizers)
+        and not any(
+            token["single_word"] or any(sign in token["content"] for sign in PUNCTUATION)
+            for token in added.values()
+        )
+    )
 
 
 def _merges_stop_at_markers(pipeline: Pipeline, spelling: Spelling) -> bool:

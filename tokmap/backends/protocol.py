@@ -41,6 +41,10 @@ class Pretokens(NamedTuple):
 Pretokenizer = Callable[[Texts, bool], Pretokens]
 
 
+# The signs that most often follow a word.
+PUNCTUATION = ",.;:!?)\"'-–—’”"
+
+
 class ChunkRule(NamedTuple):
     """The spaces at which a text may be cut without changing its ids."""
 
@@ -53,6 +57,8 @@ class ChunkRule(NamedTuple):
     drops_space: bool
     # A chunk with no space gets its marker only at the start of a string.
     marks_only_first: bool
+    # A pre-token also ends between an ASCII letter and a sign in PUNCTUATION.
+    cuts_at_punctuation: bool
     # Added tokens, with their ids, that keep the chunks in one string apart.
     separators: dict[str, int]
 
