@@ -81,6 +81,22 @@ def random_rows(rng, count, length):
     return [[group() for _ in range(rng.integers(length + 4))] for _ in range(count)]
 
 
+def word_rows(rng, count, length):
+    """Groups like words: runs of tokens, some empty, some sharing a token, with gaps between."""
+
+    def row():
+        groups, at = [], rng.integers(3)
+        sizes = [1] * 30 + [0, 2, 2, 2, 3, 5] + [rng.choice([1, 31, 32, 33])]
+        steps, weights = [0] * 20 + [1, 40], [1] * 8 + [rng.choice([1, 1 / 3])]
+        while at < length:
+            positions = range(at, min(at + rng.choice(sizes), length))
+            groups.append({position: rng.choice(weights) for position in positions})
+            at += len(positions) + rng.choice(steps) - (len(positions) > 0 and rng.random() < 0.1)
+        return groups
+
+    return [row() for _ in range(count)]
+
+
 def random_values(rng, shape, finite=False):
     """Eighths, which every float type holds exactly and which often tie; a few aren't finite."""
     values = rng.integers(-24, 25, shape) / 8

@@ -13,9 +13,10 @@ from tokmap._kernels import components
 from tokmap._kernels.pooling import FORMATS, CheckedPlan, Job, uses_avx2
 
 GUARD = 0x5A
+PATHS = ["best", "avx2", "off"]
 
 
-@pytest.fixture(params=["best", "off"])
+@pytest.fixture(params=PATHS)
 def simd(request, monkeypatch):
     monkeypatch.setenv("TOKMAP_SIMD", request.param)
 
@@ -146,18 +147,38 @@ def test_every_half_is_read_and_rounded_exactly(format):
             np.testing.assert_array_equal(load(target), expected)
 
 
-def test_both_paths_give_the_same_bits(monkeypatch):
+@pytest.mark.usefixtures("simd")
+@given(
+    rng=rngs,
+    format=st.sampled_from(FORMATS),
+    query=reducers,
+    key=reducers,
+    length=st.sampled_from([15, 16, 17, 32, 33, 70, 150]),
+)
+def test_attention_between_words_equals_the_definition(rng, format, query, key, length):
+    queries, keys = definition.word_rows(rng, 2, 12), definition.word_rows(rng, 2, length)
+    attention = random_values(rng, (2, 2, 12, length))
+    expected = definition.pool_attention(attention, queries, keys, query, key, fill=-7)
+    plans = plan_from(queries, 12).checked, query, plan_from(keys, length).checked, key
+    found = run(rng, attention, expected.shape, format, -7, 2, *plans)
+    definition.assert_close(found, expected, format)
+
+
+@pytest.mark.parametrize("rows", [random_rows, definition.word_rows])
+@pytest.mark.parametrize("key", ["sum", "mean"])
+@pytest.mark.parametrize("format", ["float16", "float32"])
+def test_every_path_gives_the_same_bits(monkeypatch, rows, key, format):
     rng = np.random.default_rng(3)
-    plan = plan_from(random_rows(rng, 3, 40), 40)
-    attention = rng.random((3, 5, 40, 40), np.float32)
-    results = np.empty((2, 3, 5, plan.shape[1], plan.shape[1]), np.float32)
-    for result, setting in zip(results, ["best", "off"], strict=True):
+    plan = plan_from(rows(rng, 9, 90), 90)
+    attention = rng.random((9, 2, 90, 90)).astype(format)
+    results = np.empty((len(PATHS), 9, 2, plan.shape[1], plan.shape[1]), format)
+    for result, setting in zip(results, PATHS, strict=True):
         monkeypatch.setenv("TOKMAP_SIMD", setting)
-        arguments = plan.checked, "mean", plan.checked, "mean", True
-        job = Job(attention, result, "float32", 0, True, 2, *arguments)
+        arguments = plan.checked, "mean", plan.checked, key, key == "mean"
+        job = Job(attention, result, format, 0, True, 2, *arguments)
         job.run(0, job.lines)
     assert not uses_avx2()
-    np.testing.assert_array_equal(*results)
+    assert (results == results[0]).all()
 
 
 @pytest.mark.parametrize(

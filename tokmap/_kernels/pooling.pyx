@@ -11,7 +11,9 @@ from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport getenv
 from libc.string cimport memset, strcmp
 
-from tokmap._kernels.pooling_lines cimport MAX_AXES, Axis, Grouping, Layout, pool_lines
+from tokmap._kernels.pooling_blocks cimport avx512_is_available
+from tokmap._kernels.pooling_groups cimport Grouping
+from tokmap._kernels.pooling_lines cimport MAX_AXES, Axis, Layout, pool_lines
 from tokmap._kernels.pooling_loops cimport (
     ABSMAX,
     FIRST,
@@ -35,12 +37,16 @@ cdef enum:
     MOST_TILED_TOKENS = 1 << 16  # where there is a choice
     LINES_PER_TILE = 128
 
-cdef bint HAS_AVX2 = avx2_is_available()
+cdef bint HAS_AVX2 = avx2_is_available(), HAS_AVX512 = avx512_is_available()
+
+
+cdef bint simd_is(const char* name) noexcept:
+    cdef const char* setting = getenv("TOKMAP_SIMD")
+    return setting != NULL and strcmp(setting, name) == 0
 
 
 cpdef bint uses_avx2() noexcept:
-    cdef const char* setting = getenv("TOKMAP_SIMD")
-    return HAS_AVX2 and (setting == NULL or strcmp(setting, "off") != 0)
+    return HAS_AVX2 and not simd_is("off")
 
 
 cdef class CheckedPlan:
@@ -129,6 +135,9 @@ cdef class Job:
         layout.source, layout.target = <const char*>self.source.buf, <char*>self.target.buf
         self.fill = NAN if isnan(fill) else fill  # without a payload, for `to_bfloat`
         layout.avx2, layout.renormalize = uses_avx2(), renormalize
+        layout.avx512 = (
+            layout.avx2 and HAS_AVX512 and layout.format != FLOAT64 and not simd_is("avx2")
+        )
         layout.texts = self.axis(0)
         layout.rows, layout.row_groups = self.axis(axis), grouping(plan, reducer)
         self.stack_other_axes(axis)

@@ -8,6 +8,7 @@
 #include <string.h>
 
 typedef enum { SUM, MEAN, MAX, MIN, ABSMAX, FIRST, LAST } Reducer;
+typedef enum { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 } Format;
 
 /* result = reducer(left, right). For SUM and MEAN it is their weighted sum, which MEAN divides. */
 typedef struct {

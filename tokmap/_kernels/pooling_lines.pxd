@@ -3,24 +3,36 @@
 An array is a stack of matrices for each text, and a line is one matrix row of the target. Grouped
 rows are folded into one another, which is vector work as it stands. For grouped columns, eight
 rows at a time are transposed into a tile, where a column is one vector; the tile is folded in the
-same way and transposed back. A group of one token, the usual case, costs no arithmetic.
+same way and transposed back. A group of one token, the usual case, costs no arithmetic. With
+AVX-512, sums over groups like words need no tile: see pooling_blocks.pxd.
 """
 
 from libc.stdint cimport int64_t, uint16_t, uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
+from tokmap._kernels.pooling_blocks cimport (
+    Block,
+    Round,
+    avx512_sum_blocks,
+    lay_out_blocks,
+    most_rounds,
+)
+from tokmap._kernels.pooling_groups cimport (
+    Grouping,
+    Members,
+    Range,
+    first_step,
+    members_of,
+    step_for,
+    used_by,
+)
 from tokmap._kernels.pooling_loops cimport (
     BFLOAT16,
-    FIRST,
     FLOAT32,
     LANES,
-    LAST,
-    MEAN,
-    SUM,
     Ahead,
     Format,
-    Reducer,
     Step,
     add_up,
     avx2_end_stream,
@@ -41,17 +53,6 @@ cdef enum:
     MAX_AXES = 64
     CHUNK = 1024  # ungrouped columns folded at a time, so that the result stays in cache
     LOOK_AHEAD = 32768  # bytes of the source to prefetch
-
-
-cdef struct Grouping:
-    const int64_t* text_offsets
-    const int64_t* offsets  # NULL for an axis that is not grouped
-    const int64_t* positions
-    const double* weights
-    const double* totals
-    Reducer reducer
-    Py_ssize_t most_entries  # in one text
-    Py_ssize_t reach  # every position is below this
 
 
 cdef struct Axis:
@@ -77,20 +78,8 @@ cdef struct Layout:
     bint source_is_dense  # each row is an aligned C array
     bint target_is_dense
     bint avx2
+    bint avx512
     bint streams  # the target is written past the cache
-
-
-# The entries of a Grouping that count for one group.
-cdef struct Members:
-    int64_t start
-    int64_t stop
-    double divisor
-    bint is_copy  # the result is the values of the token at `start`, as they are
-
-
-cdef struct Range:
-    Py_ssize_t start
-    Py_ssize_t count
 
 
 # A row that waits for its turn in the tile.
@@ -122,6 +111,9 @@ cdef struct Worker:
     Step* steps  # these fill `folded`
     Py_ssize_t step_count
     const void** slots  # each group's vector, in `tile` or `folded`
+    Block* blocks
+    Round* rounds
+    Py_ssize_t block_count  # 0 where the tile does the work
     Py_ssize_t group_count
     int64_t* empty_groups
     Py_ssize_t empty_count
@@ -133,52 +125,6 @@ cdef struct Worker:
     Ahead ahead
     uintptr_t matrix_stop  # where this matrix's used rows end
     uintptr_t next_matrix  # where the next one's begin
-
-
-cdef inline Members members_of(
-    const Grouping* groups, Py_ssize_t text, Py_ssize_t index
-) noexcept nogil:
-    cdef Members members
-    cdef int64_t group = groups.text_offsets[text] + index
-    members.start = members.stop = 0
-    members.divisor, members.is_copy = 1, False
-    if group >= groups.text_offsets[text + 1] or groups.offsets[group] == groups.offsets[group + 1]:
-        return members
-    members.start, members.stop = groups.offsets[group], groups.offsets[group + 1]
-    if groups.reducer == FIRST:
-        members.stop = members.start + 1
-    elif groups.reducer == LAST:
-        members.start = members.stop - 1
-    if members.stop == members.start + 1:
-        members.is_copy = groups.reducer != SUM or groups.weights[members.start] == 1
-    elif groups.reducer == MEAN:
-        members.divisor = groups.totals[group]
-    return members
-
-
-cdef inline int64_t first_step(Members members) noexcept nogil:
-    return min(members.start + 1, members.stop - 1)
-
-
-cdef inline Step step_for(
-    const Grouping* groups,
-    Members members,
-    int64_t entry,
-    void* result,
-    const void* first,
-    const void* values,
-) noexcept nogil:
-    """The step that takes in a group's second or a later token, or weighs its only one."""
-    cdef Step step
-    step.result, step.left, step.right = result, result, values
-    step.left_weight, step.right_weight = 1, groups.weights[entry]
-    step.divisor = members.divisor if entry == members.stop - 1 else 1
-    if entry == members.start:  # two halves, since zero times infinity would be NaN
-        step.left = values
-        step.left_weight = step.right_weight = groups.weights[entry] / 2
-    elif entry == members.start + 1:
-        step.left, step.left_weight = first, groups.weights[members.start]
-    return step
 
 
 cdef inline void copy_strided(
@@ -253,17 +199,6 @@ cdef inline const real* fold_rows(
     return buffer
 
 
-cdef inline Range used_by(const Grouping* groups, Py_ssize_t text) noexcept nogil:
-    cdef int64_t entry, low = groups.reach, high = 0
-    cdef Range used
-    for entry in range(
-        groups.offsets[groups.text_offsets[text]], groups.offsets[groups.text_offsets[text + 1]]
-    ):
-        low, high = min(low, groups.positions[entry]), max(high, groups.positions[entry] + 1)
-    used.start, used.count = min(low, high), high - min(low, high)
-    return used
-
-
 cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexcept nogil:
     """Find where each column group of this text will lie, and the steps that put it there."""
     cdef const Layout* layout = worker.layout
@@ -303,6 +238,10 @@ cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexc
                 groups, members, entry, folded, first, column
             )
             worker.step_count += 1
+    if worker.blocks:
+        worker.block_count = lay_out_blocks(
+            groups, text, worker.used_columns.start, worker.blocks, worker.rounds
+        )
 
 
 cdef inline void look_ahead(Worker* worker, const char* row) noexcept nogil:
@@ -345,22 +284,23 @@ cdef inline void fold_lane(Worker* worker, Lane* lane, real* values, real fill) 
         finish_row(worker, lane.target, result, fill)
 
 
-cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
-    """Reduce the columns of the waiting rows, and write what that completes."""
+cdef inline void reduce_columns(Worker* worker, Queue* queue, real** outputs) noexcept nogil:
     cdef const Layout* layout = worker.layout
-    cdef bint in_place = layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
     cdef real* tile = <real*>worker.tile
-    cdef real* outputs[LANES]
-    cdef Py_ssize_t k, width = worker.used_columns.count
-    if queue.count == 0:
+    cdef Py_ssize_t width = worker.used_columns.count
+    cdef bint is_half = queue == &worker.halves_in_place
+    if real is float and worker.block_count:
+        avx512_sum_blocks(
+            layout.format if is_half else FLOAT32,
+            worker.blocks,
+            worker.block_count,
+            worker.rounds,
+            queue.values,
+            <float**>outputs,
+            &worker.ahead,
+        )
         return
-    for k in range(LANES):
-        outputs[k] = <real*>(worker.lane_outputs + k * worker.lane_stride)
-        if k >= queue.count:
-            queue.values[k] = queue.values[0]
-        elif in_place and queue.lanes[k].entry < 0:
-            outputs[k] = <real*>queue.lanes[k].target
-    if real is float and queue == &worker.halves_in_place:
+    if real is float and is_half:
         avx2_interleave_halves(
             layout.format == BFLOAT16, queue.values, <float*>tile, width, &worker.ahead
         )
@@ -369,7 +309,24 @@ cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
     take_tile_steps(
         layout.column_groups.reducer, layout.avx2, worker.steps, worker.step_count, tile
     )
-    deinterleave(layout.avx2, worker.slots, &outputs[0], worker.group_count, &worker.ahead)
+    deinterleave(layout.avx2, worker.slots, outputs, worker.group_count, &worker.ahead)
+
+
+cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
+    """Reduce the columns of the waiting rows, and write what that completes."""
+    cdef const Layout* layout = worker.layout
+    cdef bint in_place = layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
+    cdef real* outputs[LANES]
+    cdef Py_ssize_t k
+    if queue.count == 0:
+        return
+    for k in range(LANES):
+        outputs[k] = <real*>(worker.lane_outputs + k * worker.lane_stride)
+        if k >= queue.count:
+            queue.values[k] = queue.values[0]
+        elif in_place and queue.lanes[k].entry < 0:
+            outputs[k] = <real*>queue.lanes[k].target
+    reduce_columns(worker, queue, &outputs[0])
     for k in range(queue.count):
         if queue.lanes[k].entry < 0:
             finish_row(worker, queue.lanes[k].target, outputs[k], fill)
@@ -474,6 +431,8 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
     cdef Py_ssize_t steps = layout.column_groups.most_entries * sizeof(Step)
     cdef Py_ssize_t lines = layout.rows.size if layout.row_groups.offsets else 0
     cdef Py_ssize_t lists = steps + (width + lines) * sizeof(int64_t) + width * sizeof(void*)
+    cdef Py_ssize_t rounds = most_rounds(layout.column_groups.reach) if layout.avx512 else 0
+    lists += rounds * (sizeof(Block) + sizeof(Round))
     cdef void* block = malloc(64 + 4 * row + tiled * (4 * LANES * row + lists))
     if block == NULL:
         return NULL
@@ -494,7 +453,10 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
         worker.empty_groups = <int64_t*>carve(&memory, width * sizeof(int64_t))
         if lines:
             worker.copied_rows = <int64_t*>carve(&memory, lines * sizeof(int64_t))
-        worker.slots = <const void**>memory
+        worker.slots = <const void**>carve(&memory, width * sizeof(void*))
+        if rounds:
+            worker.blocks = <Block*>carve(&memory, rounds * sizeof(Block))
+            worker.rounds = <Round*>memory
         set_all(<real*>worker.folded, <real>0, LANES)
     return block
 

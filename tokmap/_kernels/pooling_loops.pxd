@@ -14,6 +14,12 @@ cdef extern from "pooling_avx2.h" nogil:
         FIRST
         LAST
 
+    ctypedef enum Format:
+        FLOAT16
+        BFLOAT16
+        FLOAT32
+        FLOAT64
+
     ctypedef struct Step:
         void* result
         const void* left
@@ -43,12 +49,6 @@ ctypedef fused real:
 
 cdef enum:
     LANES = 8
-
-cdef enum Format:
-    FLOAT16
-    BFLOAT16
-    FLOAT32
-    FLOAT64
 
 cdef union Word:
     uint32_t bits
