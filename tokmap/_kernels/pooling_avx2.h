@@ -154,7 +154,7 @@ AVX2 void avx2_tile_steps(Reducer reducer, const Step *steps, ptrdiff_t count) {
 AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) {
     const char *stop = from + size;
     int word;
-    avx2_prefetch(ahead, 2);
+    avx2_prefetch(ahead, 8);
 #define STREAM_WORD (memcpy(&word, from, 4), _mm_stream_si32((int *)to, word))
     for (; from < stop && (uintptr_t)to % 32; from += 4, to += 4) STREAM_WORD;
     for (; stop - from >= 32; from += 32, to += 32) {
