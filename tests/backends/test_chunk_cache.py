@@ -1,7 +1,9 @@
 import functools
+import itertools
 import json
 import pickle
 import random
+import re
 
 import numpy as np
 import pytest
@@ -12,9 +14,11 @@ from hypothesis import strategies as st
 import tokmap
 from tests import strategies
 from tests.support import REFERENCE, corpus, needs_old_engine, reference, tokenizer_file
+from tokmap._kernels.chunks import split_at_signs
 from tokmap._kernels.key_table import KeyTable
 from tokmap.backends import chunk_cache
-from tokmap.text.texts import pack_texts
+from tokmap.text.ragged import Ragged
+from tokmap.text.texts import Texts, pack_texts
 
 SPACED = st.lists(strategies.texts | st.sampled_from(strategies.FRAGMENTS), max_size=6).map(
     " ".join
@@ -144,3 +148,13 @@ def test_the_key_table_numbers_keys_like_a_dict(rounds):
         found = table.add_all(packed.offsets, packed.values)
         assert found.tolist() == [numbers.setdefault(key, len(numbers)) for key in keys]
     np.testing.assert_array_equal(table.keys()[1], pack_texts(list(numbers)).utf8.values)
+
+
+@given(st.lists(st.text("aZ@[é1 ,’“猫", max_size=8), max_size=4))
+def test_signs_are_split_off_as_a_pattern_would(chunks):
+    packed = pack_texts(chunks).utf8
+    bounds, firsts = split_at_signs(packed.offsets, packed.values, ",’")
+    parts = Texts(Ragged(bounds, packed.values)).strings
+    assert [parts[start:stop] for start, stop in itertools.pairwise(firsts)] == [
+        re.split("(?<=[a-zA-Z])(?=[,’])", chunk) for chunk in chunks
+    ]

@@ -95,6 +95,26 @@ def test_queries_broadcast_and_chain(batch):
     assert many.tolist() == ([0] * 3 + [-1] + [1] * 12) * 6250
 
 
+@pytest.mark.parametrize("sequence", [0, 1])
+def test_queries_in_long_rows_of_uneven_tokens(bert, sequence):
+    # A search starts near a guess, which is right in the first row and far off in the others.
+    short, long = "a, " * 40, "international    " * 40
+    texts = [short, short + long, long + short, long + short + long]
+    batch = bert.encode_batch(texts, texts, padding=True)
+    for row, text in enumerate(texts):
+        expected = np.full(len(text), -1)
+        for token in np.flatnonzero(batch[row].sequence_ids == sequence):
+            expected[slice(*batch[row].char_spans[token])] = token
+        chars = np.arange(len(text))
+        assert batch.char_to_token(row, chars, sequence=sequence).tolist() == expected.tolist()
+        covered = [expected[start : start + 200] for start in chars[:-1]]
+        spans = np.stack([chars, np.minimum(chars + 200, len(text))], axis=1)[:-1]
+        assert batch.span_to_tokens(row, spans, sequence=sequence).tolist() == [
+            [each[each >= 0].min(), each.max() + 1] if each.max() >= 0 else [-1, -1]
+            for each in covered
+        ]
+
+
 def test_every_way_to_give_words(bert):
     expected = [[1], [2], [2, 3, 4]]
     for words in (["I", "do", "n't"], np.array([[0, 1], [2, 4], [4, 7]]), re.compile("I|do|n't|")):

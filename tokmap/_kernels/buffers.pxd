@@ -1,7 +1,18 @@
-"""Scratch memory that grows, and pointers to arrays that may be empty."""
+"""Scratch memory that grows, pointers to arrays that may be empty, and prefetching."""
 
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport realloc
+
+
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define tokmap_prefetch(address) __builtin_prefetch(address)
+    #else
+    #define tokmap_prefetch(address) ((void)(address))
+    #endif
+    """
+    void prefetch "tokmap_prefetch"(const void* address) noexcept nogil
 
 
 cdef struct Buffer:

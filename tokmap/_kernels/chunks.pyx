@@ -6,7 +6,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from .buffers cimport first_byte
+from .buffers cimport first_byte, prefetch
 from .key_table cimport Key, KeyTable, hash_of, key_of, short_key, slot_for
 from .utf8 cimport code_point, is_continuation, is_whitespace
 
@@ -16,16 +16,6 @@ cdef enum:
     INLINE_IDS = 3
     # Spaces are listed a stretch at a time, which takes no branch per byte.
     STRETCH = 1024
-
-cdef extern from *:
-    """
-    #if defined(__GNUC__)
-    #define tokmap_prefetch(address) __builtin_prefetch(address)
-    #else
-    #define tokmap_prefetch(address) ((void)(address))
-    #endif
-    """
-    void prefetch "tokmap_prefetch"(const void* address) noexcept nogil
 
 
 cdef struct Chunk:
@@ -162,3 +152,30 @@ cdef class Cutter:
                             memcpy(&ids[written], &long_ids[entry[1]], entry[0] * <size_t>4)
                         written += entry[0]
                 id_offsets[row + 1] = written
+
+
+def split_at_signs(const int64_t[::1] offsets, const uint8_t[::1] text, str signs):
+    """Cut CSR rows before each of these signs that follows an ASCII letter.
+
+    Returns the offsets of the parts, and those of each row's parts among them.
+    """
+    cdef uint8_t[::1] is_sign = np.zeros(ord(max(signs)) + 1, np.uint8)
+    found = np.empty(text.shape[0] // 2 + offsets.shape[0], np.int64), np.empty_like(offsets)
+    cdef int64_t[::1] bounds = found[0], firsts = found[1]
+    cdef const uint8_t* data = first_byte(text)
+    cdef int64_t row, at, count = 0
+    cdef uint32_t code
+    for sign in signs:
+        is_sign[ord(sign)] = True
+    with nogil:
+        for row in range(offsets.shape[0] - 1):
+            firsts[row], bounds[count] = count, offsets[row]
+            count += 1
+            for at in range(offsets[row] + 1, offsets[row + 1]):
+                if c"a" <= (data[at - 1] | 0x20) <= c"z":
+                    code = code_point(data + at)
+                    if code < is_sign.shape[0] and is_sign[code]:
+                        bounds[count] = at
+                        count += 1
+    firsts[offsets.shape[0] - 1], bounds[count] = count, offsets[offsets.shape[0] - 1]
+    return found[0][:count + 1], found[1]

@@ -3,11 +3,16 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
+from .buffers cimport prefetch
+
 
 cdef enum:
     # What a character in no token gets.
     NONE = 0
     NEXT = 1
+    # A search starts within this many spans of a guess, fetched this many queries earlier.
+    NEAR = 12
+    AHEAD = 12
 
 
 def pick(
@@ -60,12 +65,17 @@ def word_extents(
 
 
 cdef inline int64_t first_past(
-    const int32_t* sides, int64_t first, int64_t stop, int64_t place
+    const int32_t* sides, int64_t first, int64_t stop, int64_t place, int64_t guess
 ) noexcept nogil:
     # The first span whose side (every second value) is past `place`. Padding inside a sequence
     # has none, so the next real span answers for it.
-    cdef int64_t count = stop - first, half, probe
+    cdef int64_t last = stop, count, half, probe
     cdef bint is_before
+    if first <= guess - NEAR < stop and 0 <= sides[2 * (guess - NEAR)] <= place:
+        first = guess - NEAR + 1
+    if first <= guess + NEAR < stop and sides[2 * (guess + NEAR)] > place:
+        last = guess + NEAR
+    count = last - first
     while count > 0:
         half = count >> 1
         probe = first + half
@@ -105,6 +115,18 @@ cdef class SpanIndex:
             return self.text_sizes[self.text_ids[row, sequence]]
         return -2
 
+    cdef inline int64_t guess(self, int64_t row, int64_t sequence, int64_t place) noexcept nogil:
+        # The span that would hold the place if all were equally long. It is fetched too.
+        cdef int64_t size = self.text_size(row, sequence), first, stop, at, near
+        if not 0 <= place < size:
+            return 0
+        first, stop = self.bounds[row, sequence, 0], self.bounds[row, sequence, 1]
+        at = first + <int64_t>((stop - first) * <double>place / size)
+        for near in range(at - NEAR, at + NEAR + 1, 8):
+            if first < stop:
+                prefetch(&self.spans[self.offsets[row] + min(max(near, first), stop - 1), 0])
+        return at
+
     def covering(
         self,
         int missing,
@@ -118,6 +140,8 @@ cdef class SpanIndex:
         cdef const int32_t* spans
         with nogil:
             for i in range(rows.shape[0]):
+                if i + AHEAD < rows.shape[0]:
+                    self.guess(rows[i + AHEAD], sequences[i + AHEAD], places[i + AHEAD])
                 row, place = rows[i], places[i]
                 if not -1 <= place < self.text_size(row, sequences[i]):
                     failed = i
@@ -127,7 +151,8 @@ cdef class SpanIndex:
                 if place < 0 or first == stop:
                     continue
                 spans = &self.spans[self.offsets[row], 0]
-                at = next_covering(spans, first_past(spans + 1, first, stop, place), stop, 1)
+                at = first_past(spans + 1, first, stop, place, self.guess(row, sequences[i], place))
+                at = next_covering(spans, at, stop, 1)
                 if at < stop and (spans[2 * at] <= place or missing != NONE):
                     out[i, 0] = <int32_t>at
                 if missing <= NEXT or (at < stop and spans[2 * at] <= place):
@@ -136,7 +161,7 @@ cdef class SpanIndex:
                 if before >= first and (
                     at == stop or place - spans[2 * before + 1] + 1 < spans[2 * at] - place
                 ):
-                    at = first_past(spans + 1, first, stop, spans[2 * before + 1] - 1)
+                    at = first_past(spans + 1, first, stop, spans[2 * before + 1] - 1, before)
                     out[i, 0] = <int32_t>next_covering(spans, at, stop, 1)
         return failed
 
@@ -151,10 +176,13 @@ cdef class SpanIndex:
         int32_t[:, ::1] out,
     ):
         """From the first span that overlaps each range to one past the last."""
-        cdef int64_t i, row, sequence, size, first, stop, failed = -1
+        cdef int64_t i, row, sequence, size, first, stop, near, failed = -1
         cdef const int32_t* spans
         with nogil:
             for i in range(rows.shape[0]):
+                if i + AHEAD < rows.shape[0]:
+                    self.guess(rows[i + AHEAD], sequences[i + AHEAD], starts[i + AHEAD])
+                    self.guess(rows[i + AHEAD], sequences[i + AHEAD], ends[i + AHEAD])
                 row, sequence = rows[i], sequences[i]
                 size = self.text_size(row, sequence)
                 if not (-1 <= starts[i] <= size and -1 <= ends[i] <= size) or (
@@ -171,8 +199,11 @@ cdef class SpanIndex:
                 ):
                     continue
                 spans = &self.spans[self.offsets[row], 0]
-                first = next_covering(spans, first_past(spans + 1, first, stop, starts[i]), stop, 1)
-                stop = first_past(spans, first, stop, ends[i] - 1)
+                near = self.guess(row, sequence, starts[i])
+                first = first_past(spans + 1, first, stop, starts[i], near)
+                first = next_covering(spans, first, stop, 1)
+                near = self.guess(row, sequence, ends[i] - 1)
+                stop = first_past(spans, first, stop, ends[i] - 1, near)
                 stop = next_covering(spans, stop - 1, first - 1, -1) + 1
                 if first < stop:
                     out[i, 0], out[i, 1] = <int32_t>first, <int32_t>stop

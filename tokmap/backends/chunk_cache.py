@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokmap._kernels.chunks import Cutter
+from tokmap._kernels.chunks import Cutter, split_at_signs
 from tokmap._kernels.key_table import KeyTable
 from tokmap._threads import run_over_rows, thread_count
 from tokmap.backends.protocol import PUNCTUATION, ChunkRule, UnencodableText
@@ -182,13 +182,11 @@ class ChunkCache:
         """Of new chunks such as `whale,` and `whale.`, the engine need see the word only once."""
         if not self._rule.cuts_at_punctuation:
             return self._encode_chunks(chunks)
-        bounds, distinct = (
-            np.union1d(chunks.offsets, _signs_after_letters(chunks.values)),
-            KeyTable(),
-        )
+        bounds, firsts = split_at_signs(chunks.offsets, chunks.values, PUNCTUATION)
+        distinct = KeyTable()
         numbers = distinct.add_all(bounds, chunks.values)
         ids = self._encode_chunks(Ragged(*distinct.keys())).take(numbers)
-        return Ragged(ids.offsets[np.searchsorted(bounds, chunks.offsets)], ids.values)
+        return Ragged(ids.offsets[firsts], ids.values)
 
     def _encode_chunks(self, chunks: Ragged) -> Ragged:
         texts = Texts(chunks)
@@ -213,16 +211,6 @@ class ChunkCache:
             if len(ends) == len(chunks):
                 return Ragged(np.append(0, ends - np.arange(len(ends))), ids[~is_end])
         return self._engine(chunks)
-
-
-def _signs_after_letters(text: Array) -> Array:
-    is_letter = (text | 0x20) - np.uint8(ord("a")) < 26
-    places = np.flatnonzero(is_letter[:-1] & ~is_letter[1:]) + 1
-    ahead = text.take(places[:, None] + np.arange(3), mode="clip")
-    is_sign = np.zeros(len(places), bool)
-    for sign in map(str.encode, PUNCTUATION):
-        is_sign |= (ahead[:, : len(sign)] == list(sign)).all(axis=1)
-    return places[is_sign]
 
 
 def _join(chunks: Ragged, separator: str) -> Texts:

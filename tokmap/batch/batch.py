@@ -110,7 +110,7 @@ class Batch(TokenColumns):
     @property
     def word_is_cut(self) -> Array:
         """`(W,)` bool: whether the row lacks some of the word's tokens."""
-        return read_only(self._columns.words().is_cut)
+        return read_only(self._columns.words().is_cut())
 
     @property
     def word_token_offsets(self) -> Array:

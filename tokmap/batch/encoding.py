@@ -94,7 +94,7 @@ class Encoding(TokenColumns):
     @property
     def word_is_cut(self) -> Array:
         """For each word, whether the row lacks some of its tokens."""
-        return read_only(self._columns.words().is_cut)[slice(*self._word_range)]
+        return read_only(self._columns.words().is_cut(*self._word_range))
 
     @property
     def token_to_word_mapping(self) -> list[int]:

@@ -62,6 +62,7 @@ def link_words(
         run_over_rows(fill, row_offsets, TOKENS_PER_TASK, n_threads)
         return positions
 
+    cut_flags = is_cut if is_cut.any() else None
     return Words(
-        word_offsets, ranges, ids, row_ids, word_spans, is_cut, token_offsets, Lazy(list_tokens)
+        word_offsets, ranges, ids, row_ids, word_spans, cut_flags, token_offsets, Lazy(list_tokens)
     )

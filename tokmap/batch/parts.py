@@ -93,7 +93,7 @@ class Words:
     ids: Array
     row_ids: Array
     spans: Array
-    is_cut: Array
+    cut_flags: Array | None  # not kept where no word is cut
     token_offsets: Array
     tokens: Lazy[Array]
 
@@ -103,6 +103,11 @@ class Words:
         counts = self.ranges[..., 1] - self.ranges[..., 0]
         stops = counts.cumsum(axis=1, dtype=np.int32)
         return np.stack([stops - counts, stops], axis=-1)
+
+    def is_cut(self, first: int = 0, stop: int | None = None) -> Array:
+        if self.cut_flags is None:
+            return np.zeros(len(self.spans[first:stop]), bool)
+        return self.cut_flags[first:stop]
 
 
 def uncut_edges(rows: int, sequences: int) -> Array:

@@ -76,7 +76,7 @@ def slice_rows(columns: Columns, start: int, stop: int) -> Columns:
             whole.ids[kept],
             whole.row_ids[kept],
             whole.spans[first:last],
-            whole.is_cut[first:last],
+            None if whole.cut_flags is None else whole.cut_flags[first:last],
             token_offsets - token_offsets[0],
             Lazy(lambda: tokens()[token_offsets[0] : token_offsets[-1]], tokens),
         )

@@ -32,7 +32,7 @@ def flatten(columns: Columns, with_links: bool) -> tuple[Contents, Stored]:
         stored["word_ids"] = [offsets, words.ids]
         stored["row_word_ids"] = [offsets, words.row_ids]
         stored["word_spans"] = [words.row_offsets, words.spans]
-        stored["word_is_cut"] = [words.row_offsets, words.is_cut.view(np.int8)]
+        stored["word_is_cut"] = [words.row_offsets, words.is_cut().view(np.int8)]
         stored["word_tokens"] = [words.row_offsets, words.token_offsets, words.tokens()]
         for sequence, side in enumerate(SIDES[: tokens.sequences]):
             stored[f"{side}_word_range"] = [words.ranges[:, sequence].copy()]
