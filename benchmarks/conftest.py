@@ -1,9 +1,13 @@
 """Each benchmark times tokmap and its peers in turns, and reports the ratios."""
 
 import gc
+import math
 import time
+import tracemalloc
 
 import pytest
+
+from tokmap import _memory
 
 REPORT = []
 
@@ -55,6 +59,25 @@ def record(benchmark, request):
         REPORT.append(f"{request.node.name}: {shown}")
 
     return add
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """`traced(function)` returns the bytes that its result holds, and the peak on the way."""
+
+    def run(function):
+        with monkeypatch.context() as patch:
+            # tracemalloc sees only NumPy's own allocations.
+            patch.setattr(_memory, "MIN_BYTES", math.inf)
+            tracemalloc.start()
+            result = function()
+            gc.collect()
+            figures = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        del result
+        return figures
+
+    return run
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,7 +1,5 @@
 """Queries, aligning, cutting and memory on the English corpus, beside `tokenizers` 0.23."""
 
-import gc
-import tracemalloc
 from functools import cache, partial
 
 import numpy as np
@@ -90,7 +88,7 @@ def test_instead_of_encoding_again(race, operation):
     )
 
 
-def test_memory_per_token(benchmark, record):
+def test_memory_per_token(benchmark, record, traced):
     texts, tokenizer = corpus("en"), reference("bert")
     word_columns = ("word_spans", "word_is_cut", "word_token_offsets", "word_tokens")
     row_columns = ("row_offsets", "row_word_offsets", "lengths", "source_rows")
@@ -101,12 +99,8 @@ def test_memory_per_token(benchmark, record):
             getattr(batch, name)
         return batch
 
-    benchmark.pedantic(read_everything, rounds=1)
-    tracemalloc.start()
-    batch = read_everything()
-    gc.collect()
-    held = tracemalloc.get_traced_memory()[0] - sum(len(text.encode()) for text in texts)
-    tracemalloc.stop()
+    batch = benchmark.pedantic(read_everything, rounds=1)
+    held = traced(read_everything)[0] - sum(len(text.encode()) for text in texts)
     record(
         bytes_per_token=held / len(batch.ids), by_nbytes=batch.nbytes / len(batch.ids), target=48
     )

@@ -1,7 +1,6 @@
 """Ten times the work should take at most ten times the time and the peak memory."""
 
 import pickle
-import tracemalloc
 
 import pytest
 
@@ -22,7 +21,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("name", MAIN_TOKENIZERS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_ten_times_the_work(race, record, name, shape):
+def test_ten_times_the_work(race, record, traced, name, shape):
     """The ratio is ten small runs over one large: 1 is linear, and more is better."""
     small, large = SHAPES[shape](1), SHAPES[shape](10)
     tokenizer = pickle.loads(pickle.dumps(reference(name)))
@@ -31,11 +30,7 @@ def test_ten_times_the_work(race, record, name, shape):
         return read_columns(tokenizer.encode_batch(texts).windows(512, 64))
 
     def peak_per_byte(texts):
-        tracemalloc.start()
-        run(texts)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak / sum(len(text.encode()) for text in texts)
+        return traced(lambda: run(texts))[1] / sum(len(text.encode()) for text in texts)
 
     repeats = round(sum(map(len, large)) / sum(map(len, small)))
     race(lambda: run(large), {"small runs": lambda: [run(small) for _ in range(repeats)]}, rounds=3)

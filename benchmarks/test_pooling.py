@@ -1,14 +1,13 @@
 """Pooling beside the forms that people write in torch, on GPT-2's tokens and whitespace words."""
 
 import functools
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import tokmap
 from tests.support import corpus, reference
-from tokmap.pooling import result_memory
+from tokmap import _memory
 
 torch = pytest.importorskip("torch")
 
@@ -111,7 +110,7 @@ def on_new_memory(ours):
     """As in a first call, or while every earlier result is still held."""
 
     def run():
-        result_memory._spare.clear()
+        _memory._spares.clear()
         ours()
 
     return {"tokmap on new memory": run}
@@ -199,14 +198,13 @@ def test_ten_times_the_rows(race):
     race(contender(100), {"ten calls on a tenth": repeated(contender(10), 10)})
 
 
-def test_memory_beyond_the_result(benchmark, record):
+def test_memory_beyond_the_result(benchmark, record, traced):
     groups, attention = words_of(full_rows(32, 128)), random_tensor(SHAPES[0])
     layers = attention.view(32, 12, 12, 128, 128).unbind(1)
     out = tokmap.pool_attention(layers, groups)
-    tracemalloc.start()
-    benchmark.pedantic(tokmap.pool_attention, (layers, groups), {"out": out})
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    pooled = functools.partial(tokmap.pool_attention, layers, groups, out=out)
+    benchmark.pedantic(pooled)
+    peak = traced(pooled)[1]
     record(extra_share_of_input=peak / attention.nbytes)
 
 

@@ -1,5 +1,6 @@
 """Groups against a model made of plain lists."""
 
+import pickle
 import re
 from collections import Counter
 
@@ -283,3 +284,10 @@ def test_spans_on_pairs_need_a_sequence():
 def test_a_row_out_of_range_has_no_labels():
     with pytest.raises(IndexError, match="row 1 is out of range"):
         reference("bert").encode_batch(["a"]).groups().labels(1)
+
+
+def test_groups_pickle():
+    groups = reference("bert").encode_batch(["a snowboarders"]).groups(rest="keep")
+    restored, values = pickle.loads(pickle.dumps(groups)), np.arange(6.0)[None]
+    assert restored.labels(0) == ["[CLS]", "a", "snowboarders", "[SEP]"]
+    assert tokmap.pool(values, restored).tolist() == [[0, 1, 3, 5]]

@@ -10,7 +10,9 @@ from tokmap.text.texts import Texts, pack_texts
 from tokmap.text.words import given_words
 
 ALPHABETS = ["ab", "aé", "aaaaaaaa“", st.characters(codec="utf-8")]
-STRINGS = st.sampled_from(ALPHABETS).flatmap(lambda alphabet: st.text(alphabet, max_size=40))
+SHORT = st.sampled_from(ALPHABETS).flatmap(lambda alphabet: st.text(alphabet, max_size=40))
+# ASCII is skipped over in blocks of 16.
+STRINGS = st.lists(SHORT | st.integers(0, 40).map("a".__mul__), max_size=4).map("".join)
 
 
 @given(strings=st.lists(STRINGS, min_size=1), data=st.data())

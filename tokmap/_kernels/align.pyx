@@ -4,9 +4,9 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t
 from libc.string cimport memcmp, memset
 
-from .buffers cimport first_byte
+from .buffers cimport first_byte, prefetch
 from .flags cimport ADDED, SPECIAL, UNUSED
-from .key_table cimport load_first
+from .key_table cimport Key, short_key
 from .pieces cimport STRIPS_LEFT, STRIPS_RIGHT, Piece, Pieces
 from .stream cimport Edit, Stream
 from .utf8 cimport char_width, code_point, in_whitespace, is_continuation, trim_whitespace
@@ -122,14 +122,18 @@ cdef class Walk:
         cdef int64_t shift = 0, limit = -1
         cdef uint8_t drops = self.table.drops_spaces and not self.table.invents_spaces
         cdef uint8_t trim = self.trim
-        while token < count and at + 9 <= size:
+        cdef int64_t last_readable = self.stream.readable - 17
+        cdef Key head
+        while token < count and at <= last_readable:
+            prefetch(&pieces[ids[min(token + 12, count - 1)]].size)
             piece = &pieces[ids[token]]
             start = at + (drops & (data[at] == SPACE) & (piece.spaced ^ 1))
-            if not piece.plain or load_first(data + start, min(piece.size, 8)) != piece.head:
+            if not piece.plain or start + piece.size > size:
                 break
-            if piece.size > 8 and (
-                start + piece.size > size or memcmp(data + start, self.surface(token), piece.size)
-            ):
+            head = short_key(data + start, min(piece.size, 16))
+            if head.head ^ piece.head[0] | head.tail ^ piece.head[1]:
+                break
+            if piece.size > 16 and memcmp(data + start, self.surface(token), piece.size):
                 break
             at = start + piece.size
             start += trim & piece.spaced
@@ -439,6 +443,7 @@ def align(
             if not stream.read(
                 data + text_offsets[i],
                 text_offsets[i + 1] - text_offsets[i],
+                text.shape[0] - text_offsets[i],
                 &joined[joined_offsets[i], 0] if joined_count else NULL,
                 joined_count,
             ):

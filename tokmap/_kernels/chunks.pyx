@@ -3,11 +3,11 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from .buffers cimport first_byte, prefetch
-from .key_table cimport Key, KeyTable, hash_of, key_of, short_key, slot_for
+from .key_table cimport Key, KeyTable, hash_of, key_of, load8, short_key, slot_for
 from .utf8 cimport code_point, is_continuation, is_whitespace
 
 
@@ -22,6 +22,52 @@ cdef struct Chunk:
     Key key
     uint64_t hash
     const uint8_t* text
+
+
+cdef struct Spaces:
+    uint16_t places[8]
+    int64_t count
+
+# The spaces among eight bytes, by their `space_bits`.
+cdef Spaces SPACES[256]
+
+
+cdef inline uint64_t space_bits(const uint8_t* text) noexcept nogil:
+    cdef uint64_t low = 0x7F7F7F7F7F7F7F7FULL, other = load8(text) ^ 0x2020202020202020ULL
+    return ~((other & low) + low | other | low) * 0x0002040810204081ULL >> 56
+
+
+cdef void tabulate_spaces():
+    cdef bytes text
+    cdef Spaces* spaces
+    for pattern in range(256):
+        text = bytes([0x20 * (pattern >> at & 1) for at in range(8)])
+        spaces = &SPACES[space_bits(text)]
+        for at in range(8):
+            if text[at]:
+                spaces.places[spaces.count] = at
+                spaces.count += 1
+
+
+tabulate_spaces()
+
+
+cdef inline int64_t list_spaces(
+    const uint8_t* text, int64_t start, int64_t stop, uint16_t* places
+) noexcept nogil:
+    # `places` has room for one per byte.
+    cdef Spaces spaces
+    cdef int64_t count = 0, k
+    while start + 8 <= stop:
+        spaces = SPACES[space_bits(text + start)]
+        for k in range(8):
+            places[count + k] = spaces.places[k] + <uint16_t>start
+        count += spaces.count
+        start += 8
+    for k in range(start, stop):
+        places[count] = <uint16_t>k
+        count += text[k] == 0x20
+    return count
 
 
 cdef inline bint is_inert(uint32_t code, uint32_t marker) noexcept nogil:
@@ -100,7 +146,7 @@ cdef class Cutter:
         cdef const uint8_t* data = first_byte(text)
         cdef const uint8_t* row_text
         cdef const int32_t* entry
-        cdef int32_t ends[STRETCH + 1]
+        cdef uint16_t places[STRETCH]
         cdef Chunk chunks[STRETCH + 1]
         cdef Chunk* chunk
         cdef const Key* slot
@@ -113,15 +159,13 @@ cdef class Cutter:
                 readable = text.shape[0] - offsets[row]
                 start = stretch = 0
                 while stretch < size:
-                    spaces = count = 0
-                    for at in range(max(stretch, 1), min(stretch + STRETCH, size - 1)):
-                        ends[spaces] = <int32_t>at
-                        spaces += row_text[at] == 0x20
-                    stretch += STRETCH
-                    ends[spaces] = <int32_t>size
+                    spaces = list_spaces(
+                        row_text + stretch, stretch == 0, min(STRETCH, size - 1 - stretch), places
+                    )
+                    count = 0
                     # Three passes, so that the memory of each is on its way before it is read.
-                    for i in range(spaces + (stretch >= size)):
-                        at = ends[i]
+                    for i in range(spaces + (stretch + STRETCH >= size)):
+                        at = stretch + places[i] if i < spaces else size
                         if i < spaces and not self.cuts_at(row_text, at):
                             continue
                         chunk = &chunks[count]
@@ -151,6 +195,7 @@ cdef class Cutter:
                         else:
                             memcpy(&ids[written], &long_ids[entry[1]], entry[0] * <size_t>4)
                         written += entry[0]
+                    stretch += STRETCH
                 id_offsets[row + 1] = written
 
 

@@ -28,16 +28,20 @@ cdef class KeyTable:
     cdef int grow(self) except -1 nogil:
         cdef uint64_t old_count = self.mask + 1 if self.slots else 0
         cdef uint64_t mask = 2 * old_count - 1 if old_count else 63, i, at
+        cdef Key key
         cdef Key* slots = <Key*>malloc((mask + 1) * sizeof(Key))
         if slots == NULL:
             raise MemoryError
         memset(slots, 0xFF, (mask + 1) * sizeof(Key))
         for i in range(old_count):
             if self.slots[i].number >= 0:
-                at = hash_of(&self.slots[i])
+                key, at = self.slots[i], hash_of(&self.slots[i])
                 while slots[at & mask].number >= 0:
+                    # Keys that came early are the frequent ones, so they get the first probe.
+                    if key.number < slots[at & mask].number:
+                        key, slots[at & mask] = slots[at & mask], key
                     at += 1
-                slots[at & mask] = self.slots[i]
+                slots[at & mask] = key
         free(self.slots)
         self.slots, self.mask = slots, mask
         return 0

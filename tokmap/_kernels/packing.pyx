@@ -7,7 +7,7 @@ from cpython.unicode cimport (
     PyUnicode_GET_LENGTH,
     PyUnicode_KIND,
 )
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 
@@ -20,35 +20,58 @@ ctypedef fused unit:
     uint32_t
 
 
+cdef enum:
+    BLOCK = 16
+
+
+cdef inline bint is_ascii_block(const unit* codes) noexcept nogil:
+    # Prose is mostly ASCII even where a curly quote widens the whole string.
+    cdef uint64_t words[BLOCK]
+    cdef uint64_t bits = 0, lowest = <uint64_t>-1 // <unit>-1
+    cdef size_t k
+    memcpy(words, codes, BLOCK * sizeof(unit))
+    for k in range(BLOCK * sizeof(unit) // 8):
+        bits |= words[k]
+    return not bits & ~(0x7F * lowest)
+
+
 cdef int64_t utf8_size(const unit* codes, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i
     cdef int64_t size = count
     cdef uint32_t code, surrogates = 0
-    for i in range(count):
-        code = codes[i]
-        size += (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
-        surrogates |= (code >> 11) == 0x1B
+    while count > 0:
+        if count < BLOCK or not is_ascii_block(codes):
+            for i in range(min(BLOCK, count)):
+                code = codes[i]
+                size += (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+                surrogates |= (code >> 11) == 0x1B
+        codes += min(BLOCK, count)
+        count -= BLOCK
     return -1 if surrogates else size
 
 
 cdef void write_utf8(const unit* codes, Py_ssize_t count, uint8_t* out) noexcept nogil:
-    cdef Py_ssize_t i = 0
-    cdef int k
+    cdef Py_ssize_t k
+    # A local copy cannot overlap the output, so compilers narrow it in vectors.
+    cdef unit wide[BLOCK]
+    while count >= BLOCK:
+        memcpy(wide, codes, sizeof(wide))
+        if is_ascii_block(codes):
+            for k in range(BLOCK):
+                out[k] = <uint8_t>wide[k]
+            out += BLOCK
+        else:
+            out = write_codes(codes, BLOCK, out)
+        codes += BLOCK
+        count -= BLOCK
+    write_codes(codes, count, out)
+
+
+cdef inline uint8_t* write_codes(const unit* codes, Py_ssize_t count, uint8_t* out) noexcept nogil:
+    cdef Py_ssize_t i
     cdef uint32_t code
-    while i < count:
-        # Prose is mostly ASCII even where a curly quote widens the whole string.
-        if i + 8 <= count:
-            code = 0
-            for k in range(8):
-                code |= codes[i + k]
-            if code < 0x80:
-                for k in range(8):
-                    out[k] = <uint8_t>codes[i + k]
-                out += 8
-                i += 8
-                continue
+    for i in range(count):
         code = codes[i]
-        i += 1
         if code < 0x80:
             out[0] = <uint8_t>code
             out += 1
@@ -67,6 +90,7 @@ cdef void write_utf8(const unit* codes, Py_ssize_t count, uint8_t* out) noexcept
             out += 3
         out[0] = 0x80 | (code & 0x3F)
         out += 1
+    return out
 
 
 def measure_strings(list strings, int64_t limit, int64_t[::1] offsets):

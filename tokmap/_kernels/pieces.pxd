@@ -8,7 +8,7 @@ cdef enum:
 
 
 cdef struct Piece:
-    uint64_t head  # the first 8 bytes, zero-filled
+    uint64_t head[2]  # the first 16 bytes, zero-filled
     int32_t size
     uint8_t flags
     uint8_t strips  # on which sides an added token swallows whitespace

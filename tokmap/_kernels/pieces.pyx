@@ -53,7 +53,7 @@ cdef class Pieces:
             piece = &self.pieces[i]
             piece.size = <int32_t>(self.offsets[i + 1] - self.offsets[i])
             piece.flags = flags[i]
-            memcpy(&piece.head, surface, min(piece.size, 8))
+            memcpy(piece.head, surface, min(piece.size, 16))
             piece.spaced = piece.size > 0 and surface[0] == 0x20
             piece.plain = (
                 not flags[i] & (ADDED | SPECIAL | UNUSED)

@@ -40,12 +40,11 @@ def fill_template(
 def fill_between(
     const int64_t[::1] starts, const int64_t[::1] counts, int64_t width, int byte, uint8_t[::1] out
 ):
-    """Set every byte outside these runs of items, `width` bytes each."""
+    """Set every byte outside these runs of items, `width` bytes each. `starts` ascends."""
     cdef int64_t i, at = 0, end
     with nogil:
         for i in range(starts.shape[0] + 1):
             end = starts[i] * width if i < starts.shape[0] else out.shape[0]
-            # A run that comes early is set with the gap that holds it, and written over later.
             if end > at:
                 memset(&out[at], byte, end - at)
             if i < starts.shape[0]:

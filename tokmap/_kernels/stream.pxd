@@ -19,6 +19,7 @@ cdef class Stream:
     cdef int64_t text_size
     cdef const uint8_t* data
     cdef int64_t size
+    cdef int64_t readable  # bytes from `data` on, which may go past its end
     cdef Edit* edits
     cdef int64_t edit_count
 
@@ -35,7 +36,12 @@ cdef class Stream:
     cdef Buffer edit_buffer
 
     cdef int read(
-        self, const uint8_t* text, int64_t size, const int32_t* joined, int64_t joined_count
+        self,
+        const uint8_t* text,
+        int64_t size,
+        int64_t readable,
+        const int32_t* joined,
+        int64_t joined_count,
     ) except -1 nogil
     cdef int add_edit(self, int64_t size, int64_t text_start, int64_t text_end) except -1 nogil
     cdef int64_t cluster_end(self, int64_t start, int64_t limit) noexcept nogil

@@ -38,7 +38,12 @@ cdef class Stream:
         free(self.edit_buffer.data)
 
     cdef int read(
-        self, const uint8_t* text, int64_t size, const int32_t* joined, int64_t joined_count
+        self,
+        const uint8_t* text,
+        int64_t size,
+        int64_t readable,
+        const int32_t* joined,
+        int64_t joined_count,
     ) except -1 nogil:
         # Returns 0 if a cluster was not probed yet: it is then in `missing`.
         cdef int64_t at = 0, start, end, limit, next_joined = 0
@@ -49,7 +54,7 @@ cdef class Stream:
         self.size = self.edit_count = 0
         self.add_edit(0, 0, 0)
         if not self.folds:
-            self.data, self.size = text, size
+            self.data, self.size, self.readable = text, size, readable
             return self.add_edit(INT64_MAX - size, size, size) + 1
 
         ascii = &self.ascii[0]
@@ -74,7 +79,7 @@ cdef class Stream:
                 end = self.cluster_end(at, limit)
             complete &= self.write_cluster(at, end)
             at = end
-        self.data = self.folded.data
+        self.data, self.readable = self.folded.data, self.folded.capacity
         self.add_edit(INT64_MAX - self.size, size, size)
         return complete
 

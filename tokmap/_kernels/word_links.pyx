@@ -29,6 +29,33 @@ cdef struct Pass:
     int64_t rank  # one past that of the last token
 
 
+cdef int64_t count_plain(
+    const int32_t* spans,
+    const uint8_t* special,
+    int64_t token,
+    int64_t finish,
+    const int32_t* keys,
+    int64_t* next_word,
+    Pass out,
+) noexcept nogil:
+    # Nearly every token: in one word, which is the last token's or the next. Returns the next.
+    cdef int64_t word = next_word[0]
+    cdef int32_t start, end
+    while token < finish and word + 2 < out.stop:
+        start, end = spans[2 * token], spans[2 * token + 1]
+        word += keys[2 * word + 1] <= start
+        if special[token] or keys[2 * word + 1] <= start:
+            break
+        if not keys[2 * word] < end <= keys[2 * word + 2]:
+            break
+        out.word_ids[token] = <int32_t>word
+        out.row_word_ids[token] = <int32_t>word + out.row_shift
+        out.tallies[word - out.first] += 1
+        token += 1
+    next_word[0] = word
+    return token
+
+
 @cython.final
 cdef class Linker:
     cdef const int64_t[::1] row_offsets
@@ -87,7 +114,13 @@ cdef class Linker:
                 else:
                     last = middle
 
-        for token in range(begin, finish):
+        token = begin - 1
+        while True:
+            token += 1
+            if mode == COUNTS and not by_rank:
+                token = count_plain(spans, special, token, finish, keys, &word, out[0])
+            if token >= finish:
+                break
             if by_rank:
                 start, end = rank, rank + 1
                 rank += self.mask[token] != 0
@@ -167,6 +200,7 @@ cdef class Linker:
             for row in range(start, stop):
                 for token in range(self.row_offsets[row], self.row_offsets[row + 1]):
                     word_ids[token] = -1
+                for token in range(self.row_offsets[row], self.row_offsets[row + 1]):
                     row_word_ids[token] = -1
                 for word in range(row_word_offsets[row], row_word_offsets[row + 1]):
                     token_counts[word] = 0

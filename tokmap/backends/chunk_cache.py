@@ -134,7 +134,7 @@ class ChunkCache:
             earned = int(offsets[stop] - offsets[start]) / PATIENCE
             self._credit = min(self._credit + earned, MIN_BLOCK_BYTES)
             start = stop
-        return Ragged.concat(done)
+        return Ragged.concat(done, n_threads)
 
     def _encode_cached(self, block: Ragged, n_threads: int | None) -> list[Ragged] | None:
         found = self._look_up(block, n_threads)
@@ -175,7 +175,7 @@ class ChunkCache:
                     return _Lookup(Ragged(id_offsets, ids[: id_offsets[-1]]), missing)
                 room = int(id_offsets[-1])
 
-        grain = max(len(block.values) // (2 * thread_count(n_threads)), MIN_TASK_BYTES)
+        grain = max(len(block.values) // (4 * thread_count(n_threads)), MIN_TASK_BYTES)
         return run_over_rows(look_up, block.offsets, grain, n_threads)
 
     def _encode_new(self, chunks: Ragged) -> Ragged:

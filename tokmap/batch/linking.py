@@ -3,6 +3,7 @@
 import numpy as np
 
 from tokmap._kernels.word_links import Linker, accumulate
+from tokmap._memory import empty
 from tokmap._threads import run_over_rows
 from tokmap.batch.lazy import Lazy
 from tokmap.batch.parts import Origins, Spans, Tokens, Words
@@ -40,9 +41,9 @@ def link_words(
     else:
         word_spans = gather_runs(words.spans.values, starts, sequence_offsets)
 
-    ids = np.empty(len(tokens.ids), np.int32)
+    ids = empty(tokens.ids.shape, np.int32)
     row_ids = ids if sequences == 1 and not firsts.any() else np.empty_like(ids)
-    token_offsets = np.empty(len(word_spans) + 1, np.int64)
+    token_offsets = empty((len(word_spans) + 1,), np.int64)
     token_offsets[0] = 0
     is_cut = np.zeros(len(word_spans), bool)
 

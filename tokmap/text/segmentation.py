@@ -13,6 +13,8 @@ from tokmap.text.ragged import Ragged
 from tokmap.text.texts import Texts
 
 MIN_TASK_BYTES, MAX_TASK_BYTES = 1 << 17, 1 << 22
+# Few enough that NumPy asks for huge pages for their results, but the threads still end together.
+TASKS_PER_THREAD = 4
 
 
 def unicode_words(texts: Texts, holes: Ragged, n_threads: int | None) -> Ragged:
@@ -59,6 +61,6 @@ def find_segments(
 
     if len(utf8.values) < 2 * MIN_TASK_BYTES:
         return segment(0, len(utf8))
-    # Few large tasks: NumPy asks for huge pages for large arrays, and faults cost half the time.
-    grain = min(max(len(utf8.values) // thread_count(n_threads), MIN_TASK_BYTES), MAX_TASK_BYTES)
-    return Ragged.concat(run_over_rows(segment, utf8.offsets, grain, n_threads))
+    share = len(utf8.values) // (TASKS_PER_THREAD * thread_count(n_threads))
+    grain = min(max(share, MIN_TASK_BYTES), MAX_TASK_BYTES)
+    return Ragged.concat(run_over_rows(segment, utf8.offsets, grain, n_threads), n_threads)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokmap._errors import InputError, InputTypeError, TokmapError
 from tokmap._kernels import char_spans, packing
+from tokmap._memory import empty
 from tokmap.text.ragged import Array, Ragged
 
 MAX_TEXT_BYTES = 256 << 20
@@ -103,7 +104,7 @@ def pack_texts(strings: Any, *names: str) -> Texts:
     if refused >= 0:
         row, argument = divmod(refused, len(names))
         raise text_error(strings[refused], f"row {row} of {names[argument]}")
-    data = np.empty(offsets[-1], np.uint8)
+    data = empty((offsets[-1],), np.uint8)
     packing.write_strings(strings, offsets, data)
     return Texts(Ragged(offsets, data), strings)
 

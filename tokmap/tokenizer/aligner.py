@@ -1,6 +1,7 @@
 """Spans for ids, from their texts and the engine's spelling."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from tokmap._kernels.align import align
 from tokmap._kernels.key_table import KeyTable
 from tokmap._kernels.rows import fill_between
 from tokmap._kernels.stream import Stream
+from tokmap._memory import empty
 from tokmap._threads import run_over_rows
 from tokmap.backends.spelling import Spelling
 from tokmap.text.ragged import Array, Ragged, as_bytes, gather_runs, no_spans, offsets_of
@@ -38,12 +40,15 @@ class Placed:
     starts: Array
     counts: Array
 
-    def per_token(self, shape: tuple[int, ...], dtype: type, inserted: int) -> Array:
-        """A column in which only the inserted tokens are set, every byte to `inserted`."""
-        column: Array = np.empty((len(self.ids), *shape), dtype)
-        width = column.itemsize * (shape[0] if shape else 1)
-        fill_between(self.starts, self.counts, width, inserted, as_bytes(column))
-        return column
+    @cached_property
+    def _ascending(self) -> tuple[Array, Array]:
+        # A template may put the second text first.
+        order = self.starts.argsort(kind="stable")
+        return self.starts[order], self.counts[order]
+
+    def fill_inserted(self, column: Array, byte: int) -> None:
+        """Done last, so that the threads which write the texts' tokens share the page faults."""
+        fill_between(*self._ascending, column[:1].nbytes, byte, as_bytes(column))
 
 
 def align_texts(
@@ -59,8 +64,8 @@ def align_texts(
     """Unless `strict`, the ids are the engine's own, and every text aligns."""
     utf8, count, folding = placed.texts.utf8, len(placed.texts), spelling.folding
     result = Alignment(
-        placed.per_token((2,), np.int32, -1),
-        placed.per_token((), bool, True),
+        empty((len(placed.ids), 2), np.int32),
+        np.empty(len(placed.ids), bool),
         np.empty(count, np.int64),
         np.empty(count, np.int32),
     )
@@ -93,6 +98,8 @@ def align_texts(
     while True:
         missing = run_over_rows(walk, offsets, BYTES_PER_TASK, n_threads)
         if not (folding and tables and any(table.count for table in missing)):
+            placed.fill_inserted(result.byte_spans, -1)
+            placed.fill_inserted(result.special, True)
             return result
         tables = folding.learn(tables, missing)
         pending = np.flatnonzero(result.outcomes == NOT_PROBED)
@@ -103,13 +110,14 @@ def to_char_spans(placed: Placed, byte_spans: Array, n_threads: int | None) -> A
     utf8 = placed.texts.utf8
     if utf8.values.max(initial=0) < 0x80:
         return byte_spans
-    spans = placed.per_token((2,), np.int32, -1)
+    spans = empty((len(placed.ids), 2), np.int32)
 
     def convert(start: int, stop: int) -> None:
         runs = placed.starts[start:stop], placed.counts[start:stop]
         char_spans.bytes_to_chars(utf8.offsets[start:], utf8.values, *runs, byte_spans, spans)
 
     run_over_rows(convert, utf8.offsets, 2 * BYTES_PER_TASK, n_threads)
+    placed.fill_inserted(spans, -1)
     return spans
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokmap._kernels.pretokens import group_tokens
 from tokmap._kernels.rows import fill_template
+from tokmap._memory import empty
 from tokmap.backends.protocol import Backend, Pretokenizer, Pretokens, Template
 from tokmap.backends.spelling import Spelling
 from tokmap.batch.columns import Columns
@@ -105,7 +106,7 @@ def _lay_out(texts: Texts, text_ids: Ragged, template: Template) -> tuple[Tokens
     size = len(text_ids.values) + rows * (len(template.slots) - sequences)
     check_size(size)
     row_offsets, starts = np.empty(rows + 1, np.int64), np.empty(len(texts), np.int64)
-    ids = np.empty(size, np.int32)
+    ids = empty((size,), np.int32)
     types, sequence_ids = np.empty(size, np.int8), np.empty(size, np.int8)
     fill_template(
         *template,
