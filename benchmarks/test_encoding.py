@@ -21,6 +21,7 @@ from tests.support import (
     reference,
     tokenizer_file,
 )
+from tokmap import _memory
 
 for_main_tokenizers = pytest.mark.parametrize("name", MAIN_TOKENIZERS)
 for_both_corpora = pytest.mark.parametrize("language", ["en", "multi"])
@@ -60,6 +61,20 @@ def test_second_pass(race, name, language):
         peer(name, texts),
         beside={"tokmap, ids only": lambda: tokenizer.encode_batch(texts).ids},
         target=40 if OLD_ENGINE and language == "en" else None,
+        rounds=3,
+    )
+
+
+@needs_old_engine
+@for_main_tokenizers
+def test_second_pass_on_new_memory(race, name):
+    """As while every earlier batch is still held."""
+    texts, tokenizer = corpus("en"), fresh(name)
+    read_columns(tokenizer.encode_batch(texts))
+    race(
+        lambda _: read_columns(tokenizer.encode_batch(texts)),
+        peer(name, texts),
+        setup=_memory._spares.clear,
         rounds=3,
     )
 

@@ -154,7 +154,7 @@ AVX2 void avx2_tile_steps(Reducer reducer, const Step *steps, ptrdiff_t count) {
 AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) {
     const char *stop = from + size;
     int word;
-    avx2_prefetch(ahead, 8);
+    avx2_prefetch(ahead, 4);
 #define STREAM_WORD (memcpy(&word, from, 4), _mm_stream_si32((int *)to, word))
     for (; from < stop && (uintptr_t)to % 32; from += 4, to += 4) STREAM_WORD;
     for (; stop - from >= 32; from += 32, to += 32) {
@@ -190,7 +190,7 @@ AVX2 void avx2_interleave(const void **lanes, float *tile, ptrdiff_t count, Ahea
 #define TO(k) (tile + 8 * (i + half + k))
     for (ptrdiff_t i = 0; i < count; i += 8) {
         if (i > count - 8) i = count - 8;
-        avx2_prefetch(&cursor, 3);
+        avx2_prefetch(&cursor, 2);
         for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
     }
 #undef FROM
@@ -237,7 +237,7 @@ AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, 
 #define TO(k) (rows[half + k] + i)
     for (ptrdiff_t i = 0; i < count; i += 8) {
         if (i > count - 8) i = count - 8;
-        avx2_prefetch(&cursor, 3);
+        avx2_prefetch(&cursor, 2);
         for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
     }
 #undef FROM

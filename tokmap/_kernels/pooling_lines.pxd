@@ -52,7 +52,7 @@ from tokmap._kernels.pooling_loops cimport (
 cdef enum:
     MAX_AXES = 64
     CHUNK = 1024  # ungrouped columns folded at a time, so that the result stays in cache
-    LOOK_AHEAD = 32768  # bytes of the source to prefetch
+    LOOK_AHEAD = 16384  # bytes of the source to prefetch; the quicker AVX-512 loop needs twice that
 
 
 cdef struct Axis:
@@ -245,14 +245,15 @@ cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexc
 
 
 cdef inline void look_ahead(Worker* worker, const char* row) noexcept nogil:
-    """Let the prefetches run LOOK_AHEAD bytes past this row, over the padding between matrices."""
+    """Let the prefetches run ahead of this row, over the padding between matrices."""
     cdef Ahead* ahead = &worker.ahead
-    cdef uintptr_t start = <uintptr_t>row, stop = start + LOOK_AHEAD
+    cdef uintptr_t reach = LOOK_AHEAD * (2 if worker.block_count else 1)
+    cdef uintptr_t start = <uintptr_t>row, stop = start + reach
     if stop > worker.matrix_stop and ahead.next >= worker.matrix_stop:
         start, stop = worker.next_matrix, worker.next_matrix + (stop - worker.matrix_stop)
     else:
         stop = min(stop, worker.matrix_stop)
-    if not start <= ahead.next <= stop + LOOK_AHEAD:
+    if not start <= ahead.next <= stop + reach:
         ahead.next = start
     ahead.stop = stop
 
