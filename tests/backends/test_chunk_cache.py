@@ -131,6 +131,15 @@ def test_the_table_is_bounded_and_never_pickled(monkeypatch):
     assert len(pickle.dumps(tokenizer)) == size
 
 
+@pytest.mark.parametrize("name", ["gpt2", "phi3"])
+@pytest.mark.parametrize("short_texts", [1, 500])
+def test_ids_are_right_when_the_cache_steps_aside_for_a_long_text(name, short_texts):
+    tokenizer, rng = pickle.loads(pickle.dumps(reference(name))), random.Random(0)
+    sizes = [*[500] * short_texts, 150_000, 0, 500]
+    assert_same_ids(tokenizer, ["".join(rng.choices("abcdefghijé ", k=size)) for size in sizes])
+    assert tokenizer._cache._table.keys.count == 0
+
+
 def test_the_cache_steps_aside_for_noise_and_comes_back():
     tokenizer, rng = fresh("bert"), random.Random(0)
     tokenizer.encode_batch(["".join(rng.choices("abcdefghijk ", k=500)) for _ in range(100)])

@@ -107,12 +107,13 @@ class ChunkCache:
             return texts, None
         first_parts = np.arange(len(utf8.offsets)) + np.searchsorted(cuts, utf8.offsets)
         bounds = np.sort(np.concatenate([utf8.offsets, cuts]))
-        if not self._rule.drops_space:
-            return Texts(Ragged(bounds, utf8.values)), first_parts
-        starts = bounds + 1
-        starts[first_parts] -= 1
-        offsets = offsets_of(bounds[1:] - starts[:-1])
-        return Texts(Ragged(offsets, gather_runs(utf8.values, starts[:-1], offsets))), first_parts
+        parts = Ragged(bounds, utf8.values)
+        if self._rule.drops_space:
+            starts = bounds + 1
+            starts[first_parts] -= 1
+            offsets = offsets_of(bounds[1:] - starts[:-1])
+            parts = Ragged(offsets, gather_runs(utf8.values, starts[:-1], offsets))
+        return texts.cut_into(parts, first_parts), first_parts
 
     def _encode_blocks(self, texts: Texts, n_threads: int | None) -> Ragged:
         offsets, start, done = texts.utf8.offsets, 0, []
@@ -130,6 +131,8 @@ class ChunkCache:
             if debt <= 0:
                 with self._lock:
                     ids = self._encode_cached(texts.utf8.slice(start, stop), n_threads)
+                if ids is None:
+                    continue  # now in debt, so this block and the next go in one call
             done += ids or [self._engine(texts.slice(start, stop))]
             earned = int(offsets[stop] - offsets[start]) / PATIENCE
             self._credit = min(self._credit + earned, MIN_BLOCK_BYTES)

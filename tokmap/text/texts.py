@@ -69,6 +69,17 @@ class Texts:
     def take(self, indices: Array) -> "Texts":
         return Texts(self.utf8.take(indices))
 
+    def cut_into(self, parts: Ragged, first_parts: Array) -> "Texts":
+        """Text i as the `parts` from `first_parts[i]` on. Uncut texts keep their strings."""
+        counts = np.diff(first_parts)
+        cut = np.flatnonzero(np.repeat(counts > 1, counts))
+        # Mostly cut texts are decoded only if someone asks.
+        if self._strings is None or 2 * parts.lengths[cut].sum() > len(parts.values):
+            return Texts(parts)
+        strings = np.repeat(np.array(self._strings, object), counts)
+        strings[cut] = np.array(Texts(parts.take(cut)).strings, object)
+        return Texts(parts, strings.tolist())
+
     @staticmethod
     def concat(parts: Sequence["Texts"]) -> "Texts":
         return Texts(Ragged.concat([part.utf8 for part in parts]))
