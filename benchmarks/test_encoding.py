@@ -1,6 +1,5 @@
 """Texts to ids, spans and words. Run under both generations of `tokenizers`."""
 
-import pickle
 import random
 import string
 import subprocess
@@ -17,6 +16,7 @@ from tests.support import (
     REFERENCE,
     corpus,
     engine,
+    fresh,
     needs_old_engine,
     reference,
     tokenizer_file,
@@ -25,10 +25,6 @@ from tokmap import _memory
 
 for_main_tokenizers = pytest.mark.parametrize("name", MAIN_TOKENIZERS)
 for_both_corpora = pytest.mark.parametrize("language", ["en", "multi"])
-
-
-def fresh(name):
-    return pickle.loads(pickle.dumps(reference(name)))
 
 
 def peer(name, texts):

@@ -1,11 +1,9 @@
 """Ten times the work should take at most ten times the time and the peak memory."""
 
-import pickle
-
 import pytest
 
 from benchmarks.peers import MAIN_TOKENIZERS, read_columns
-from tests.support import corpus, reference
+from tests.support import corpus, fresh
 
 SIZE = 100_000
 SHAPES = {
@@ -24,7 +22,7 @@ SHAPES = {
 def test_ten_times_the_work(race, record, traced, name, shape):
     """The ratio is ten small runs over one large: 1 is linear, and more is better."""
     small, large = SHAPES[shape](1), SHAPES[shape](10)
-    tokenizer = pickle.loads(pickle.dumps(reference(name)))
+    tokenizer = fresh(name)
 
     def run(texts):
         return read_columns(tokenizer.encode_batch(texts).windows(512, 64))

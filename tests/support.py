@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,11 @@ def source(name):
 def reference(name):
     """The tokmap tokenizer for a short name in REFERENCE, shared between tests."""
     return tokmap.load(source(name))
+
+
+def fresh(name):
+    """A copy of `reference(name)` whose caches are empty."""
+    return pickle.loads(pickle.dumps(reference(name)))
 
 
 def tokenizer_file(name):

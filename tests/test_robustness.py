@@ -1,6 +1,5 @@
 """Limits, odd containers, threads, forks, Ctrl-C and leaks, across the whole main path."""
 
-import pickle
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import corpus, reference, tokenizer_file
+from tests.support import corpus, fresh, reference, tokenizer_file
 
 posix_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and limits")
 
@@ -90,7 +89,7 @@ def test_eight_threads_share_a_tokenizer_and_a_batch():
     expected = [
         summary(reference("bert").encode_batch(job, cache=False, n_threads=1)) for job in jobs
     ]
-    tokenizer = pickle.loads(pickle.dumps(reference("bert")))
+    tokenizer = fresh("bert")
     tokenizer._cache._credit = 1e9
     shared = tokenizer.encode_batch(jobs[0]).pad().unpad()
     with ThreadPoolExecutor(8) as pool:

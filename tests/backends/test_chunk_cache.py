@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tokmap
 from tests import strategies
-from tests.support import REFERENCE, corpus, needs_old_engine, reference, tokenizer_file
+from tests.support import REFERENCE, corpus, fresh, needs_old_engine, reference, tokenizer_file
 from tokmap._kernels.chunks import split_at_signs
 from tokmap._kernels.key_table import KeyTable
 from tokmap.backends import chunk_cache
@@ -39,10 +39,6 @@ def assert_same_ids(tokenizer, texts):
 
 
 @functools.cache
-def fresh(name):
-    return pickle.loads(pickle.dumps(reference(name)))
-
-
 @pytest.mark.parametrize("name", REFERENCE)
 @given(texts=st.lists(SPACED, max_size=4))
 def test_cached_ids_equal_uncached(name, texts):
@@ -134,7 +130,7 @@ def test_the_table_is_bounded_and_never_pickled(monkeypatch):
 @pytest.mark.parametrize("name", ["gpt2", "phi3"])
 @pytest.mark.parametrize("short_texts", [1, 500])
 def test_ids_are_right_when_the_cache_steps_aside_for_a_long_text(name, short_texts):
-    tokenizer, rng = pickle.loads(pickle.dumps(reference(name))), random.Random(0)
+    tokenizer, rng = fresh(name), random.Random(0)
     sizes = [*[500] * short_texts, 150_000, 0, 500]
     assert_same_ids(tokenizer, ["".join(rng.choices("abcdefghijé ", k=size)) for size in sizes])
     assert tokenizer._cache._table.keys.count == 0
