@@ -27,7 +27,7 @@ def run_tasks(task: Callable[[int], Result], count: int, n_threads: int | None) 
 
     The calling thread works too and sees Ctrl-C between tasks, so tasks should be short.
     """
-    helpers = min(thread_count(n_threads), count) - 1
+    helpers = min(thread_count(n_threads), count) - 1 if count > 1 else 0
     if helpers <= 0:
         return [task(index) for index in range(count)]
 

@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 import tokmap
 from tests import strategies
 from tests.support import REFERENCE, corpus, fresh, needs_old_engine, reference, tokenizer_file
-from tokmap._kernels.chunks import split_at_signs
+from tokmap._kernels.chunk_table import ChunkTable
+from tokmap._kernels.chunks import Cutter, split_at_signs
 from tokmap._kernels.key_table import KeyTable
 from tokmap.backends import chunk_cache
-from tokmap.text.ragged import Ragged
+from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts, pack_texts
 
 SPACED = st.lists(strategies.texts | st.sampled_from(strategies.FRAGMENTS), max_size=6).map(
@@ -44,7 +45,7 @@ def test_cached_ids_equal_uncached(name, texts):
     tokenizer = reference(name)
     tokenizer._cache._price = tokenizer._cache._credit = 0
     assert_same_ids(tokenizer, [*texts, "seen before"])
-    assert tokenizer._cache._table.keys.count
+    assert tokenizer._cache._table.count
 
 
 @functools.cache
@@ -121,7 +122,7 @@ def test_the_table_is_bounded_and_never_pickled(monkeypatch):
     for start in range(0, 200, 20):
         assert_same_ids(tokenizer, corpus("en")[start : start + 20])
         assert tokenizer._cache._table.nbytes <= 200_000
-        counts.append(tokenizer._cache._table.keys.count)
+        counts.append(tokenizer._cache._table.count)
     assert counts != sorted(counts)
     assert len(pickle.dumps(tokenizer)) == size
 
@@ -132,16 +133,16 @@ def test_ids_are_right_when_the_cache_steps_aside_for_a_long_text(name, short_te
     tokenizer, rng = fresh(name), random.Random(0)
     sizes = [*[500] * short_texts, 150_000, 0, 500]
     assert_same_ids(tokenizer, ["".join(rng.choices("abcdefghijé ", k=size)) for size in sizes])
-    assert tokenizer._cache._table.keys.count == 0
+    assert tokenizer._cache._table.count == 0
 
 
 def test_the_cache_steps_aside_for_noise_and_comes_back():
     tokenizer, rng = fresh("bert"), random.Random(0)
     tokenizer.encode_batch(["".join(rng.choices("abcdefghijk ", k=500)) for _ in range(100)])
-    assert tokenizer._cache._table.keys.count == 0
+    assert tokenizer._cache._table.count == 0
     for _ in range(40):
         tokenizer.encode_batch(["the same few words again and again"] * 2000)
-    assert tokenizer._cache._table.keys.count == 6
+    assert tokenizer._cache._table.count == 6
 
 
 @given(st.lists(st.lists(st.text("ab猫", max_size=12), max_size=60), max_size=3))
@@ -152,6 +153,25 @@ def test_the_key_table_numbers_keys_like_a_dict(rounds):
         found = table.add_all(packed.offsets, packed.values)
         assert found.tolist() == [numbers.setdefault(key, len(numbers)) for key in keys]
     np.testing.assert_array_equal(table.keys()[1], pack_texts(list(numbers)).utf8.values)
+
+
+@given(st.lists(st.lists(st.text("ab\0猫", min_size=1, max_size=20), max_size=60), max_size=3))
+def test_the_chunk_table_answers_like_a_dict(rounds):
+    table, known = ChunkTable(), {}
+    cutter = Cutter(reference("gpt2")._backend.chunk_rule)
+    for chunks in rounds:
+        packed, missing = pack_texts(chunks).utf8, KeyTable()
+        offsets, ids = np.empty(len(chunks) + 1, np.int64), np.empty(500, np.int32)
+        cutter.assemble(table, packed.offsets, packed.values, missing, offsets, ids)
+        new = Texts(Ragged(*missing.keys()))
+        assert new.strings == [chunk for chunk in dict.fromkeys(chunks) if chunk not in known]
+
+        rows = [[len(known) + i] * (i % 7) for i in range(len(new))]
+        known.update(zip(new.strings, rows, strict=True))
+        values = np.array([*itertools.chain(*rows)], np.int32)
+        table.add(*missing.keys(), offsets_of(list(map(len, rows))), values)
+        cutter.assemble(table, packed.offsets, packed.values, KeyTable(), offsets, ids)
+        assert [row.tolist() for row in np.split(ids, offsets)[1:-1]] == [*map(known.get, chunks)]
 
 
 @given(st.lists(st.text("aZ@[é1 ,’“猫", max_size=8), max_size=4))

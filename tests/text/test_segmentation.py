@@ -171,6 +171,19 @@ def test_stretches_between_holes_are_texts_of_their_own(kernel, plain, rows):
     assert spans_of(kernel, ["".join(parts) for parts in rows], holes) == expected
 
 
+@TWINS
+def test_every_ascii_character_between_letters_and_digits(kernel, plain):
+    texts = [f"{a}{chr(code)}{b}" * 7 for code in range(0x80) for a in "Az09" for b in "Za09"]
+    assert spans_of(kernel, texts) == [plain(text) for text in texts]
+
+
+@TWINS
+@settings(max_examples=200)
+@given(st.lists(st.text("aaZ11_:.,;' \n\x7f!é’·中\xa0\u3000", max_size=70), max_size=3))
+def test_text_that_has_a_likeness_in_ascii(kernel, plain, texts):
+    assert spans_of(kernel, texts) == [plain(text) for text in texts]
+
+
 def test_holes_past_the_text_stay_in_their_row():
     holes = [[(3, 99), (200, 300)], [(-5, -1)]]
     assert spans_of(unicode_words, ["ab cd", "é f"], holes) == [[[0, 2]], [[0, 1], [2, 3]]]

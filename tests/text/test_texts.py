@@ -41,3 +41,13 @@ def test_listed_words_are_found_left_to_right(text, words):
     else:
         with pytest.raises(tokmap.AlignmentError, match=f"word {len(expected)} in row 0"):
             given_words(*arguments)
+
+
+def test_threads_pack_the_same_bytes_and_name_the_first_bad_row():
+    texts = [f"{row} é猫😀"[: row % 11] * 40 for row in range(15_000)]
+    packed = pack_texts(texts, n_threads=3).utf8
+    assert packed.values.tobytes() == "".join(texts).encode()
+    assert packed.lengths.tolist() == [len(text.encode()) for text in texts]
+    texts[9000], texts[14_000] = "\ud800", None
+    with pytest.raises(ValueError, match="row 9000 of texts has a lone surrogate"):
+        pack_texts(texts, n_threads=3)

@@ -24,6 +24,7 @@ cdef enum:
     # Steps of search that a text may spend per byte on finding its place again.
     SEARCH_STEPS = 32
     MAX_SKIPPED_TOKENS = 8
+    LOOK_AHEAD = 12  # tokens
 
 
 @cython.final
@@ -112,42 +113,65 @@ cdef class Walk:
         return spaces
 
     cdef int64_t take_plain(self, int64_t token) noexcept nogil:
-        # Nearly every token: one comparison, and no edit in reach. Returns the next token.
+        # Nearly every token: its bytes stand right here. Returns the next token.
+        cdef const uint8_t* data = self.stream.data
+        cdef const Piece* piece
+        cdef int64_t start, limit, shift
+        cdef bint drops = self.table.drops_spaces and not self.table.invents_spaces
+        cdef int64_t last_readable = self.stream.readable - 17
+        while token < self.count and self.at <= last_readable:
+            piece = self.piece(token)
+            start = self.at + (drops & (data[self.at] == SPACE) & (piece.spaced ^ 1))
+            if not piece.plain or start + piece.size > self.stream.size:
+                break
+            if memcmp(data + start, self.surface(token), piece.size):
+                break
+            self.at = start + piece.size
+            start += self.trim & piece.spaced
+            self.spans[2 * token] = <int32_t>self.to_text(start, False)
+            self.spans[2 * token + 1] = <int32_t>self.to_text(self.at - 1, True)
+            limit = min(self.edit.start, self.stream.size, last_readable)
+            shift = (self.edit - 1).text_end - (self.edit - 1).end
+            if drops:
+                token = self.take_short(token + 1, limit, shift, True)
+            else:
+                token = self.take_short(token + 1, limit, shift, False)
+        return token
+
+    cdef inline int64_t take_short(
+        self, int64_t token, int64_t limit, int64_t shift, bint drops
+    ) noexcept nogil:
+        # The same with no call: tokens of up to 16 bytes that end by `limit`, before any edit.
         cdef const uint8_t* data = self.stream.data
         cdef const Piece* pieces = self.table.pieces
         cdef const Piece* piece
-        cdef const int32_t* ids = self.ids
-        cdef int32_t* spans = self.spans
-        cdef int64_t at = self.at, start, size = self.stream.size, count = self.count
-        cdef int64_t shift = 0, limit = -1
-        cdef uint8_t drops = self.table.drops_spaces and not self.table.invents_spaces
+        cdef const int32_t* id = self.ids + token
+        cdef const int32_t* stop = self.ids + self.count
+        cdef int32_t* span = self.spans + 2 * token
+        cdef int64_t at = self.at, start, size
         cdef uint8_t trim = self.trim
-        cdef int64_t last_readable = self.stream.readable - 17
         cdef Key head
-        while token < count and at <= last_readable:
-            prefetch(&pieces[ids[min(token + 12, count - 1)]].size)
-            piece = &pieces[ids[token]]
-            start = at + (drops & (data[at] == SPACE) & (piece.spaced ^ 1))
-            if not piece.plain or start + piece.size > size:
+        if at > limit:
+            return token
+        while id < stop:
+            if stop - id > LOOK_AHEAD:
+                prefetch(&pieces[id[LOOK_AHEAD]].size)
+            piece = &pieces[id[0]]
+            start, size = at, piece.size
+            if drops:
+                start += data[at] == SPACE + 0x100 * piece.spaced
+            if not piece.plain or size > 16 or start + size > limit:
                 break
-            head = short_key(data + start, min(piece.size, 16))
-            if head.head ^ piece.head[0] | head.tail ^ piece.head[1]:
+            head = short_key(data + start, size)
+            if head.head != piece.head[0] or head.tail != piece.head[1]:
                 break
-            if piece.size > 16 and memcmp(data + start, self.surface(token), piece.size):
-                break
-            at = start + piece.size
+            at = start + size
             start += trim & piece.spaced
-            if at <= limit:
-                spans[2 * token] = <int32_t>(start + shift)
-                spans[2 * token + 1] = <int32_t>(at + shift)
-            else:
-                spans[2 * token] = <int32_t>self.to_text(start, False)
-                spans[2 * token + 1] = <int32_t>self.to_text(at - 1, True)
-                limit = self.edit.start
-                shift = (self.edit - 1).text_end - (self.edit - 1).end
-            token += 1
+            span[0], span[1] = <int32_t>(start + shift), <int32_t>(at + shift)
+            id += 1
+            span += 2
         self.at = at
-        return token
+        return id - self.ids
 
     cdef bint literal_at(self, int64_t token, int64_t position) noexcept nogil:
         cdef int64_t start = self.table.literal_offsets[self.ids[token]]

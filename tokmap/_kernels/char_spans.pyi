@@ -4,6 +4,7 @@ from numpy.typing import NDArray
 
 _Array = NDArray[Any]
 
+def is_ascii(text: _Array) -> bool: ...
 def count_chars(offsets: _Array, text: _Array, out: _Array) -> None: ...
 def bytes_to_chars(
     offsets: _Array, text: _Array, starts: _Array, counts: _Array, spans: _Array, out: _Array

@@ -1,6 +1,6 @@
 """Between the bytes and the characters of UTF-8 texts."""
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
@@ -20,6 +20,14 @@ cdef int64_t count_continuations(const uint8_t* text, int64_t size) noexcept nog
     for at in range(size):
         count += is_continuation(text[at])
     return count
+
+
+def is_ascii(const uint8_t[::1] text):
+    cdef int64_t at = 0, size = text.shape[0]
+    with nogil:
+        while at < size and not count_continuations(&text[at], min(size - at, 4096)):
+            at += 4096
+    return at >= size
 
 
 def count_chars(const int64_t[::1] offsets, const uint8_t[::1] text, int32_t[::1] out):
@@ -55,6 +63,28 @@ cdef void index_text(
     within[size] = count
 
 
+cdef void convert_spans(
+    const uint8_t* text,
+    uint64_t size,
+    const uint8_t* within,
+    const int32_t* before,
+    const int32_t* spans,
+    int32_t* out,
+    int64_t count,
+) noexcept nogil:
+    cdef uint64_t start, end
+    cdef int64_t i
+    for i in range(count):
+        start, end = <uint32_t>spans[2 * i], <uint32_t>spans[2 * i + 1]
+        if not start <= end <= size:
+            out[2 * i] = out[2 * i + 1] = -1
+            continue
+        out[2 * i + 1] = <int32_t>(end - before[end // BLOCK] - within[end])
+        out[2 * i] = <int32_t>(start - before[start // BLOCK] - within[start])
+        if start < end and is_continuation(text[start]):
+            out[2 * i] -= 1
+
+
 def bytes_to_chars(
     const int64_t[::1] offsets,
     const uint8_t[::1] text,
@@ -69,8 +99,7 @@ def bytes_to_chars(
     cdef Buffer index = Buffer(NULL, 0)
     cdef uint8_t* within
     cdef int32_t* before
-    cdef int64_t i, token, size, blocks
-    cdef int32_t start, end
+    cdef int64_t i, size, blocks
     try:
         with nogil:
             for i in range(starts.shape[0]):
@@ -84,15 +113,9 @@ def bytes_to_chars(
                 reserve(&index, blocks * 4 + size + 1)
                 before, within = <int32_t*>index.data, index.data + blocks * 4
                 index_text(row, size, within, before)
-                for token in range(starts[i], starts[i] + counts[i]):
-                    start, end = spans[token, 0], spans[token, 1]
-                    if not 0 <= start <= end <= size:
-                        out[token, 0] = out[token, 1] = -1
-                        continue
-                    out[token, 1] = end - before[end // BLOCK] - within[end]
-                    out[token, 0] = start - before[start // BLOCK] - within[start] - (
-                        start < end and is_continuation(row[start])
-                    )
+                convert_spans(
+                    row, size, within, before, &spans[starts[i], 0], &out[starts[i], 0], counts[i]
+                )
     finally:
         free(index.data)
 

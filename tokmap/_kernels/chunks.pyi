@@ -2,6 +2,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tokmap._kernels.chunk_table import ChunkTable
 from tokmap._kernels.key_table import KeyTable
 
 _Array = NDArray[Any]
@@ -11,9 +12,7 @@ class Cutter:
     def split_long(self, offsets: _Array, text: _Array, size: int) -> _Array: ...
     def assemble(
         self,
-        known: KeyTable,
-        entries: _Array,
-        long_ids: _Array,
+        known: ChunkTable,
         offsets: _Array,
         text: _Array,
         missing: KeyTable,

@@ -7,20 +7,28 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from .buffers cimport first_byte, prefetch
-from .key_table cimport Key, KeyTable, hash_of, key_of, load8, short_key, slot_for
+from .chunk_table cimport (
+    COUNT_BITS,
+    INLINE_IDS,
+    SPILLED,
+    ChunkTable,
+    Slot,
+    home_of,
+    slot_of,
+    spilled_ids,
+)
+from .key_table cimport Key, KeyTable, key_of, load8, short_key
 from .utf8 cimport code_point, is_continuation, is_whitespace
 
 
 cdef enum:
-    # An entry is a count and that many ids or, for more, a count and where they are.
-    INLINE_IDS = 3
     # Spaces are listed a stretch at a time, which takes no branch per byte.
     STRETCH = 1024
 
 
 cdef struct Chunk:
     Key key
-    uint64_t hash
+    const Slot* home  # the first slot that may hold it
     const uint8_t* text
 
 
@@ -127,11 +135,18 @@ cdef class Cutter:
                         at += 1
         return found[:count]
 
+    cdef int64_t list_cuts(
+        self, const uint8_t* text, int64_t start, int64_t stop, uint16_t* places
+    ) noexcept nogil:
+        cdef int64_t i, count = 0
+        for i in range(list_spaces(text, start, stop, places)):
+            places[count] = places[i]
+            count += self.cuts_at(text, places[i])
+        return count
+
     def assemble(
         self,
-        KeyTable known,
-        const int32_t[:, ::1] entries,
-        const int32_t[::1] long_ids,
+        ChunkTable known,
         const int64_t[::1] offsets,
         const uint8_t[::1] text,
         KeyTable missing,
@@ -145,58 +160,95 @@ cdef class Cutter:
         """
         cdef const uint8_t* data = first_byte(text)
         cdef const uint8_t* row_text
-        cdef const int32_t* entry
-        cdef uint16_t places[STRETCH]
+        cdef uint16_t places[STRETCH + 1]
         cdef Chunk chunks[STRETCH + 1]
-        cdef Chunk* chunk
-        cdef const Key* slot
-        cdef int64_t row, size, readable, start, stretch, at, spaces, count, i, written = 0
-        cdef int64_t room = ids.shape[0] - INLINE_IDS
+        cdef int64_t row, size, start, stretch, count, written = 0
         id_offsets[0] = 0
         with nogil:
             for row in range(offsets.shape[0] - 1):
                 row_text, size = data + offsets[row], offsets[row + 1] - offsets[row]
-                readable = text.shape[0] - offsets[row]
                 start = stretch = 0
                 while stretch < size:
-                    spaces = list_spaces(
+                    count = self.list_cuts(
                         row_text + stretch, stretch == 0, min(STRETCH, size - 1 - stretch), places
                     )
-                    count = 0
-                    # Three passes, so that the memory of each is on its way before it is read.
-                    for i in range(spaces + (stretch + STRETCH >= size)):
-                        at = stretch + places[i] if i < spaces else size
-                        if i < spaces and not self.cuts_at(row_text, at):
-                            continue
-                        chunk = &chunks[count]
-                        chunk.text = row_text + start
-                        if at - start <= 16 <= readable - start:
-                            chunk.key = short_key(chunk.text, <int32_t>(at - start))
-                        else:
-                            chunk.key = key_of(chunk.text, <int32_t>(at - start))
-                        chunk.hash = hash_of(&chunk.key)
-                        prefetch(&known.slots[chunk.hash & known.mask])
-                        start = at + self.dropped
+                    if stretch + STRETCH >= size:
+                        places[count] = <uint16_t>(size - stretch)
                         count += 1
-                    for i in range(count):
-                        chunk = &chunks[i]
-                        slot = slot_for(known, &chunk.key, chunk.hash, chunk.text)
-                        chunk.key.number = slot.number
-                        if chunk.key.number < 0:
-                            missing.add(chunk.text, chunk.key.size)
-                        else:
-                            prefetch(&entries[chunk.key.number, 0])
-                    for i in range(0 if missing.count else count):
-                        entry = &entries[chunks[i].key.number, 0]
-                        if written + entry[0] > room:
-                            pass
-                        elif entry[0] <= INLINE_IDS:
-                            memcpy(&ids[written], entry + 1, INLINE_IDS * 4)
-                        else:
-                            memcpy(&ids[written], &long_ids[entry[1]], entry[0] * <size_t>4)
-                        written += entry[0]
+                    # In passes, so that the memory of each is on its way before it is read.
+                    start = stretch + read_chunks(
+                        known,
+                        row_text + stretch,
+                        start - stretch,
+                        text.shape[0] - offsets[row] - stretch,
+                        self.dropped,
+                        places,
+                        chunks,
+                        count,
+                    )
+                    written = write_ids(known, missing, chunks, count, ids, written)
                     stretch += STRETCH
                 id_offsets[row + 1] = written
+
+
+cdef int64_t read_chunks(
+    ChunkTable known,
+    const uint8_t* text,
+    int64_t start,
+    int64_t readable,
+    int64_t dropped,
+    const uint16_t* ends,
+    Chunk* chunks,
+    int64_t count,
+) noexcept nogil:
+    # Returns where the next chunk starts.
+    cdef const Slot* slots = known.slots
+    cdef uint64_t mask = known.mask
+    cdef int64_t i, end
+    cdef Key key
+    for i in range(count):
+        end = ends[i]
+        if end - start <= 16 and start + 16 <= readable:
+            key = short_key(text + start, end - start)
+        else:
+            key = key_of(text + start, <int32_t>(end - start))
+        chunks[i].key, chunks[i].text = key, text + start
+        chunks[i].home = &slots[home_of(&key) & mask]
+        prefetch(chunks[i].home)
+        start = end + dropped
+    return start
+
+
+cdef int64_t write_ids(
+    ChunkTable known,
+    KeyTable missing,
+    const Chunk* chunk,
+    int64_t count,
+    int32_t[::1] out,
+    int64_t written,
+) except -1 nogil:
+    cdef const Chunk* stop = chunk + count
+    cdef const Slot* slot
+    cdef int32_t* ids = &out[0]
+    cdef int64_t room = out.shape[0] - INLINE_IDS
+    cdef uint32_t id_count
+    while chunk < stop:
+        slot = chunk.home + (chunk.home.head != chunk.key.head)
+        id_count = slot.shape - (<uint32_t>chunk.key.size << COUNT_BITS)
+        if slot.head ^ chunk.key.head | slot.tail ^ chunk.key.tail or id_count > INLINE_IDS:
+            slot = slot_of(known, &chunk.key, chunk.text)
+            id_count = slot.shape & SPILLED
+            if slot.shape == 0:
+                missing.add(chunk.text, chunk.key.size)
+        if id_count == SPILLED:
+            id_count = slot.ids[0]
+            if written + id_count <= room:
+                memcpy(ids + written, spilled_ids(known, slot), id_count * <size_t>4)
+        elif written <= room:
+            memcpy(ids + written, slot.ids, sizeof(slot.ids))
+        written += id_count
+        chunk += 1
+    return written
 
 
 def split_at_signs(const int64_t[::1] offsets, const uint8_t[::1] text, str signs):

@@ -32,22 +32,18 @@ cdef inline uint64_t load8(const uint8_t* at) noexcept nogil:
     return word
 
 
-cdef inline uint64_t load_first(const uint8_t* at, int64_t size) noexcept nogil:
-    # Reads 8 bytes and keeps the first `size`, from 0 to 8, in either byte order.
-    return load8(at) & load8(
-        <const uint8_t*>b"\xff\xff\xff\xff\xff\xff\xff\xff\0\0\0\0\0\0\0\0" + 8 - size
-    )
-
-
 cdef inline uint64_t mix(uint64_t word) noexcept nogil:
     word *= 0x9E3779B97F4A7C15ULL
     return word ^ word >> 32
 
 
-cdef inline Key short_key(const uint8_t* text, int32_t size) noexcept nogil:
+cdef inline Key short_key(const uint8_t* text, int64_t size) noexcept nogil:
     # For up to 16 bytes, where 16 can be read. It has no branch to mispredict.
-    cdef int32_t in_head = min(size, 8)
-    return Key(load_first(text, in_head), load_first(text + 8, size - in_head), size, -1)
+    cdef const uint8_t* kept = <const uint8_t*>(
+        b"\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff\xff"
+        b"\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"
+    ) + 16 - size
+    return Key(load8(text) & load8(kept), load8(text + 8) & load8(kept + 8), <int32_t>size, -1)
 
 
 cdef inline Key key_of(const uint8_t* text, int32_t size) noexcept nogil:

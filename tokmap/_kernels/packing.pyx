@@ -1,18 +1,20 @@
 """Python strings and lists to flat arrays, and back."""
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.unicode cimport (
-    PyUnicode_DATA,
-    PyUnicode_DecodeUTF8,
-    PyUnicode_GET_LENGTH,
-    PyUnicode_KIND,
-)
+from cpython.object cimport PyObject
+from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 
-cdef extern from "Python.h":
-    bint PyUnicode_IS_ASCII(object text)
+# These only read strings, which never change, from a list that no other code holds.
+cdef extern from "Python.h" nogil:
+    PyObject* PyList_GET_ITEM(PyObject* items, Py_ssize_t index)
+    bint PyUnicode_Check(PyObject* item)
+    bint PyUnicode_IS_ASCII(PyObject* text)
+    int PyUnicode_KIND(PyObject* text)
+    void* PyUnicode_DATA(PyObject* text)
+    Py_ssize_t PyUnicode_GET_LENGTH(PyObject* text)
 
 ctypedef fused unit:
     uint8_t
@@ -93,45 +95,54 @@ cdef inline uint8_t* write_codes(const unit* codes, Py_ssize_t count, uint8_t* o
     return out
 
 
-def measure_strings(list strings, int64_t limit, int64_t[::1] offsets):
-    """Fill UTF-8 offsets. Return the first item that is no valid string within `limit`, or -1."""
-    cdef Py_ssize_t i, count
-    cdef int64_t size
-    offsets[0] = 0
-    for i in range(len(strings)):
-        text = strings[i]
-        if not isinstance(text, str):
-            return i
-        size = count = PyUnicode_GET_LENGTH(text)
-        if count <= limit and not PyUnicode_IS_ASCII(text):
-            if PyUnicode_KIND(text) == 1:
-                size = utf8_size(<const uint8_t*>PyUnicode_DATA(text), count)
-            elif PyUnicode_KIND(text) == 2:
-                size = utf8_size(<const uint16_t*>PyUnicode_DATA(text), count)
-            else:
-                size = utf8_size(<const uint32_t*>PyUnicode_DATA(text), count)
-        if not 0 <= size <= limit:
-            return i
-        offsets[i + 1] = offsets[i] + size
+cdef int64_t measure_string(PyObject* text, int64_t limit) noexcept nogil:
+    if not PyUnicode_Check(text):
+        return -1
+    cdef Py_ssize_t count = PyUnicode_GET_LENGTH(text)
+    if count > limit or PyUnicode_IS_ASCII(text):
+        return count
+    if PyUnicode_KIND(text) == 1:
+        return utf8_size(<const uint8_t*>PyUnicode_DATA(text), count)
+    if PyUnicode_KIND(text) == 2:
+        return utf8_size(<const uint16_t*>PyUnicode_DATA(text), count)
+    return utf8_size(<const uint32_t*>PyUnicode_DATA(text), count)
+
+
+def measure_strings(
+    list strings not None, int64_t limit, int64_t[::1] sizes, Py_ssize_t start, Py_ssize_t stop
+):
+    """Fill UTF-8 sizes. Return the first item that is no valid string within `limit`, or -1."""
+    cdef Py_ssize_t i
+    stop = min(stop, len(strings))
+    with nogil:
+        for i in range(start, stop):
+            sizes[i] = measure_string(PyList_GET_ITEM(<PyObject*>strings, i), limit)
+            if not 0 <= sizes[i] <= limit:
+                with gil:
+                    return i
     return -1
 
 
-def write_strings(list strings, const int64_t[::1] offsets, uint8_t[::1] data):
+def write_strings(
+    list strings, const int64_t[::1] offsets, uint8_t[::1] data, Py_ssize_t start, Py_ssize_t stop
+):
     """Write measured strings. CPython's own encoder would leave a copy on each of them."""
     cdef Py_ssize_t i, count
-    for i in range(len(strings)):
-        text = strings[i]
-        count = PyUnicode_GET_LENGTH(text)
-        if count == 0:
-            continue
-        if PyUnicode_IS_ASCII(text):
-            memcpy(&data[offsets[i]], PyUnicode_DATA(text), count)
-        elif PyUnicode_KIND(text) == 1:
-            write_utf8(<const uint8_t*>PyUnicode_DATA(text), count, &data[offsets[i]])
-        elif PyUnicode_KIND(text) == 2:
-            write_utf8(<const uint16_t*>PyUnicode_DATA(text), count, &data[offsets[i]])
-        else:
-            write_utf8(<const uint32_t*>PyUnicode_DATA(text), count, &data[offsets[i]])
+    cdef PyObject* text
+    with nogil:
+        for i in range(start, stop):
+            text = PyList_GET_ITEM(<PyObject*>strings, i)
+            count = PyUnicode_GET_LENGTH(text)
+            if count == 0:
+                continue
+            if PyUnicode_IS_ASCII(text):
+                memcpy(&data[offsets[i]], PyUnicode_DATA(text), count)
+            elif PyUnicode_KIND(text) == 1:
+                write_utf8(<const uint8_t*>PyUnicode_DATA(text), count, &data[offsets[i]])
+            elif PyUnicode_KIND(text) == 2:
+                write_utf8(<const uint16_t*>PyUnicode_DATA(text), count, &data[offsets[i]])
+            else:
+                write_utf8(<const uint32_t*>PyUnicode_DATA(text), count, &data[offsets[i]])
 
 
 def read_strings(const int64_t[::1] offsets, const uint8_t[::1] data):

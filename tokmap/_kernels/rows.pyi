@@ -14,7 +14,10 @@ def fill_template(
     ids: _Array,
     type_ids: _Array,
     sequence_ids: _Array,
+    mask: _Array,
     starts: _Array,
+    start: int,
+    stop: int,
 ) -> None: ...
 def fill_between(starts: _Array, counts: _Array, width: int, byte: int, out: _Array) -> None: ...
 def copy_runs(

@@ -14,16 +14,23 @@ def fill_template(
     int32_t[::1] ids,
     int8_t[::1] type_ids,
     int8_t[::1] sequence_ids,
+    int8_t[::1] mask,
     int64_t[::1] starts,
+    int64_t start,
+    int64_t stop,
 ):
-    """Lay out each row's texts between the template's ids. A slot of -1 - s is sequence s."""
-    cdef int64_t row, slot, text, count, at = 0
+    """Lay out the texts of rows `start:stop` between the template's ids.
+
+    A slot of -1 - s is sequence s. `row_offsets[0]` is left to the caller.
+    """
+    cdef int64_t row, slot, text, count
+    cdef int64_t at = text_offsets[start * sequences] + start * (slots.shape[0] - sequences)
     with nogil:
-        row_offsets[0] = 0
-        for row in range(row_offsets.shape[0] - 1):
+        for row in range(start, stop):
             for slot in range(slots.shape[0]):
                 if slots[slot] >= 0:
                     ids[at], type_ids[at], sequence_ids[at] = slots[slot], slot_types[slot], -1
+                    mask[at] = 1
                     at += 1
                     continue
                 text = row * sequences - 1 - slots[slot]
@@ -33,6 +40,7 @@ def fill_template(
                     memcpy(&ids[at], &text_ids[text_offsets[text]], count * 4)
                     memset(&type_ids[at], slot_types[slot], count)
                     memset(&sequence_ids[at], -1 - slots[slot], count)
+                    memset(&mask[at], 1, count)
                     at += count
             row_offsets[row + 1] = at
 

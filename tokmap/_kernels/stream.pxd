@@ -24,6 +24,8 @@ cdef class Stream:
     cdef int64_t edit_count
 
     cdef bint folds
+    cdef bint keeps_printable  # printable ASCII stays as it is, or is only lowered
+    cdef bint lowers
     cdef const uint8_t[::1] ascii
     cdef const uint8_t[::1] traits
     cdef KeyTable clusters
@@ -43,6 +45,7 @@ cdef class Stream:
         const int32_t* joined,
         int64_t joined_count,
     ) except -1 nogil
+    cdef int64_t fold_ascii(self, const uint8_t* text, int64_t size, uint8_t* out) noexcept nogil
     cdef int add_edit(self, int64_t size, int64_t text_start, int64_t text_end) except -1 nogil
     cdef int64_t cluster_end(self, int64_t start, int64_t limit) noexcept nogil
     cdef bint ends_barrier(self, int64_t end) noexcept nogil

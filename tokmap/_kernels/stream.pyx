@@ -5,12 +5,12 @@ Under BERT's normalizer, `"Café!"` is the stream `b"cafe!"` with the one edit
 """
 
 cimport cython
-from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcmp, memcpy
 
 from .buffers cimport reserve
-from .key_table cimport KeyTable, find_key
+from .key_table cimport KeyTable, find_key, load8
 from .utf8 cimport char_width, code_point, is_continuation
 
 
@@ -22,6 +22,23 @@ cdef enum:
     STRIPPED_MARK = 2
 
 
+cdef inline int64_t copy_printable(
+    const uint8_t* text, int64_t size, bint lowers, uint8_t* out
+) noexcept nogil:
+    # Eight bytes at a time while they are printable ASCII. Returns how many were copied.
+    cdef uint64_t word, ones = 0x0101010101010101ULL
+    cdef uint64_t high = 0x80 * ones, case_bits = 0x20 * ones * lowers
+    cdef int64_t at = 0
+    while at + 8 <= size:
+        word = load8(text + at)
+        if (word | word + ones | ~(word + (0x80 - 0x20) * ones)) & high:
+            break
+        word |= (word + (0x80 - c"A") * ones & ~(word + (0x7F - c"Z") * ones)) >> 2 & case_bits
+        memcpy(out + at, &word, 8)
+        at += 8
+    return at
+
+
 @cython.final
 cdef class Stream:
     """Reads one text after another. With no `folding`, the stream is the text."""
@@ -31,6 +48,10 @@ cdef class Stream:
         if self.folds:
             self.ascii, self.traits, self.clusters, self.unit_offsets, self.units = folding
             self.barrier_offsets, self.barrier_text = barrier_offsets, barrier_text
+            printable = bytes(range(0x20, 0x7F))
+            folded = folding.ascii[0x20:0x7F].tobytes()
+            self.lowers = folded == printable.lower()
+            self.keeps_printable = self.lowers or folded == printable
         self.missing = KeyTable()
 
     def __dealloc__(self):
@@ -48,8 +69,6 @@ cdef class Stream:
         # Returns 0 if a cluster was not probed yet: it is then in `missing`.
         cdef int64_t at = 0, start, end, limit, next_joined = 0
         cdef int complete = 1
-        cdef const uint8_t* ascii
-        cdef uint8_t* out
         self.text, self.text_size = text, size
         self.size = self.edit_count = 0
         self.add_edit(0, 0, 0)
@@ -57,17 +76,13 @@ cdef class Stream:
             self.data, self.size, self.readable = text, size, readable
             return self.add_edit(INT64_MAX - size, size, size) + 1
 
-        ascii = &self.ascii[0]
         reserve(&self.folded, size + 8)
         while at < size:
             while next_joined < joined_count and joined[2 * next_joined] < at:
                 next_joined += 1
             limit = joined[2 * next_joined] if next_joined < joined_count else size
             start = at
-            out = self.folded.data + self.size
-            while at < limit and ascii[text[at]] < 0x80:
-                out[at - start] = ascii[text[at]]
-                at += 1
+            at += self.fold_ascii(text + at, limit - at, self.folded.data + self.size)
             if start < at < limit and self.traits[code_point(text + at)] & EXTENDS:
                 at -= 1
             self.size += at - start
@@ -82,6 +97,21 @@ cdef class Stream:
         self.data, self.readable = self.folded.data, self.folded.capacity
         self.add_edit(INT64_MAX - self.size, size, size)
         return complete
+
+    cdef int64_t fold_ascii(self, const uint8_t* text, int64_t size, uint8_t* out) noexcept nogil:
+        # The first characters that each become one byte. Returns how many there are.
+        cdef const uint8_t* ascii = &self.ascii[0]
+        cdef int64_t at = 0, stop
+        while at < size:
+            if self.keeps_printable:
+                at += copy_printable(text + at, size - at, self.lowers, out + at)
+            stop = min(at + 8, size)
+            while at < stop:
+                if ascii[text[at]] >= 0x80:
+                    return at
+                out[at] = ascii[text[at]]
+                at += 1
+        return at
 
     cdef int add_edit(self, int64_t size, int64_t text_start, int64_t text_end) except -1 nogil:
         # The first edit is empty and the last endless, so no search runs off the list.

@@ -39,18 +39,23 @@ cdef int64_t count_plain(
     Pass out,
 ) noexcept nogil:
     # Nearly every token: in one word, which is the last token's or the next. Returns the next.
-    cdef int64_t word = next_word[0]
-    cdef int32_t start, end
-    while token < finish and word + 2 < out.stop:
+    cdef int64_t word = next_word[0], last = out.stop - 3, tally, moves
+    cdef int32_t start, end, word_end, next_end
+    if word > last or out.tallies[word + 1 - out.first]:
+        return token
+    word_end, tally = keys[2 * word + 1], out.tallies[word - out.first]
+    while token < finish and word <= last:
         start, end = spans[2 * token], spans[2 * token + 1]
-        word += keys[2 * word + 1] <= start
-        if special[token] or keys[2 * word + 1] <= start:
+        # With no branch, which would miss often, and no load that the next token must wait for.
+        moves, next_end = word_end <= start, keys[2 * word + 3]
+        word += moves
+        word_end ^= (word_end ^ next_end) & <int32_t>-moves
+        if special[token] or word_end <= start or not keys[2 * word] < end <= keys[2 * word + 2]:
             break
-        if not keys[2 * word] < end <= keys[2 * word + 2]:
-            break
+        tally = (tally & moves - 1) + 1
         out.word_ids[token] = <int32_t>word
         out.row_word_ids[token] = <int32_t>word + out.row_shift
-        out.tallies[word - out.first] += 1
+        out.tallies[word - out.first] = tally
         token += 1
     next_word[0] = word
     return token
@@ -191,9 +196,9 @@ cdef class Linker:
     ):
         """Write each token's first word, and each word's count of tokens and whether it is cut.
 
-        The two id columns may be one array where they are equal.
+        The two id columns may be one array where they are equal. Returns the sum of the counts.
         """
-        cdef int64_t row, token, word, count, at
+        cdef int64_t row, token, word, count, at, total = 0
         cdef int sequence
         cdef Pass out
         with nogil:
@@ -218,6 +223,9 @@ cdef class Linker:
                     if self.is_cut(row, sequence):
                         self.mark_cut(row, sequence, &out, &word_is_cut[at])
                     at += count
+                for word in range(row_word_offsets[row], at):
+                    total += token_counts[word]
+        return total
 
     cdef void mark_cut(self, int64_t row, int sequence, Pass* seen, uint8_t* out) noexcept nogil:
         cdef int64_t text = self.text_ids[row, sequence], word
@@ -258,9 +266,9 @@ cdef class Linker:
                     at += out.stop - out.first
 
 
-def accumulate(int64_t[::1] values):
-    """A running sum in place, several times quicker than NumPy's."""
-    cdef int64_t i, total = 0
+def accumulate(int64_t[::1] values, int64_t total):
+    """A running sum in place from `total` on, several times quicker than NumPy's."""
+    cdef int64_t i
     with nogil:
         for i in range(values.shape[0]):
             total += values[i]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokmap._kernels.chunk_table import ChunkTable
 from tokmap._kernels.chunks import Cutter, split_at_signs
 from tokmap._kernels.key_table import KeyTable
 from tokmap._threads import run_over_rows, thread_count
@@ -35,51 +36,12 @@ class _Lookup(NamedTuple):
     missing: KeyTable
 
 
-class _Table:
-    """Each known chunk's ids."""
-
-    def __init__(self) -> None:
-        self.keys = KeyTable()
-        self.entries = np.empty((0, 1 + INLINE_IDS), np.int32)
-        self.long_ids, self.long_count = np.empty(0, np.int32), 0
-
-    @property
-    def nbytes(self) -> int:
-        return self.keys.nbytes + self.entries.nbytes + self.long_ids.nbytes
-
-    def add(self, chunks: Ragged, ids: Ragged) -> None:
-        lengths = ids.lengths
-        is_long = lengths > INLINE_IDS
-        long_ids = ids.take(np.flatnonzero(is_long))
-        entries = np.empty((len(ids), 1 + INLINE_IDS), np.int32)
-        entries[:, 0] = lengths
-        entries[:, 1:] = np.append(ids.values, 0).take(
-            ids.offsets[:-1, None] + np.arange(INLINE_IDS), mode="clip"
-        )
-        entries[is_long, 1] = self.long_count + long_ids.offsets[:-1]
-        self.long_ids = _put(self.long_ids, self.long_count, long_ids.values)
-        self.long_count += len(long_ids.values)
-        self.entries = _put(self.entries, self.keys.count, entries)
-        # Last, so that an interrupt leaves no key without its ids.
-        self.keys.add_all(chunks.offsets, chunks.values)
-
-
-def _put(array: Array, start: int, values: Array) -> Array:
-    stop = start + len(values)
-    if stop > len(array):
-        grown = np.empty((max(stop, 2 * len(array)), *array.shape[1:]), array.dtype)
-        grown[:start] = array[:start]
-        array = grown
-    array[start:stop] = values
-    return array
-
-
 class ChunkCache:
     """Gives exactly the engine's ids. It steps aside for text on which it would be slower."""
 
     def __init__(self, engine: Callable[[Texts], Ragged], rule: ChunkRule) -> None:
         self._engine, self._rule, self._cutter = engine, rule, Cutter(rule)
-        self._table, self._lock, self._process = _Table(), threading.Lock(), os.getpid()
+        self._table, self._lock, self._process = ChunkTable(), threading.Lock(), os.getpid()
         # A block that would be a loss is refused, and the next is tried once that much is saved.
         self._credit = self._price = 0.0
 
@@ -89,7 +51,7 @@ class ChunkCache:
         if self._process != os.getpid():
             # A thread that held the lock at the fork is gone, and may have left its work half done.
             if self._lock.locked():
-                self._table, self._lock = _Table(), threading.Lock()
+                self._table, self._lock = ChunkTable(), threading.Lock()
             self._process = os.getpid()
         parts, first_parts = self._split_long(texts)
         try:
@@ -154,15 +116,15 @@ class ChunkCache:
                 return None
             self._credit -= max(loss, 0)
             chunks = Ragged(*missing.keys())
-            self._table.add(chunks, self._encode_new(chunks))
+            ids = self._encode_new(chunks)
+            self._table.add(chunks.offsets, chunks.values, ids.offsets, ids.values)
             found = self._look_up(block, n_threads)
             if self._table.nbytes > MAX_BYTES:
-                self._table = _Table()
+                self._table = ChunkTable()
         return [part.ids for part in found]
 
     def _look_up(self, block: Ragged, n_threads: int | None) -> list[_Lookup]:
         table = self._table
-        known = (table.keys, table.entries, table.long_ids)
 
         def look_up(start: int, stop: int) -> _Lookup:
             offsets, id_offsets = (
@@ -173,7 +135,7 @@ class ChunkCache:
             room = int(offsets[-1] - offsets[0]) + stop - start
             while True:
                 ids, missing = np.empty(room + INLINE_IDS, np.int32), KeyTable()
-                self._cutter.assemble(*known, offsets, block.values, missing, id_offsets, ids)
+                self._cutter.assemble(table, offsets, block.values, missing, id_offsets, ids)
                 if id_offsets[-1] <= room or missing.count:
                     return _Lookup(Ragged(id_offsets, ids[: id_offsets[-1]]), missing)
                 room = int(id_offsets[-1])

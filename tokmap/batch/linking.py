@@ -1,10 +1,12 @@
 """The word columns, from the tokens' spans and the words of the whole texts."""
 
+import itertools
+
 import numpy as np
 
 from tokmap._kernels.word_links import Linker, accumulate
 from tokmap._memory import empty
-from tokmap._threads import run_over_rows
+from tokmap._threads import run_over_rows, run_tasks
 from tokmap.batch.lazy import Lazy
 from tokmap.batch.parts import Origins, Spans, Tokens, Words
 from tokmap.text.ragged import Array, gather_runs, offsets_of
@@ -44,18 +46,19 @@ def link_words(
     ids = empty(tokens.ids.shape, np.int32)
     row_ids = ids if sequences == 1 and not firsts.any() else np.empty_like(ids)
     token_offsets = empty((len(word_spans) + 1,), np.int64)
-    token_offsets[0] = 0
+    token_offsets[0], counts = 0, token_offsets[1:]
     is_cut = np.zeros(len(word_spans), bool)
 
-    def link(start: int, stop: int) -> None:
-        linker.link(start, stop, ranges, word_offsets, ids, row_ids, token_offsets[1:], is_cut)
+    def link(start: int, stop: int) -> tuple[Array, int]:
+        total = linker.link(start, stop, ranges, word_offsets, ids, row_ids, counts, is_cut)
+        return counts[word_offsets[start] : word_offsets[stop]], total
 
-    run_over_rows(link, row_offsets, TOKENS_PER_TASK, n_threads)
-    accumulate(token_offsets)
-    total = int(token_offsets[-1])
+    parts, sums = zip(*run_over_rows(link, row_offsets, TOKENS_PER_TASK, n_threads), strict=True)
+    before = [0, *itertools.accumulate(sums)]
+    run_tasks(lambda part: accumulate(parts[part], before[part]), len(parts), n_threads)
 
     def list_tokens() -> Array:
-        positions, cursors = np.empty(total, np.int32), token_offsets.copy()
+        positions, cursors = np.empty(before[-1], np.int32), token_offsets.copy()
 
         def fill(start: int, stop: int) -> None:
             linker.list_tokens(start, stop, ranges, word_offsets, cursors, positions)

@@ -8,13 +8,12 @@ each stretch between them is segmented as a text of its own.
 import numpy as np
 
 from tokmap._kernels import word_breaks
-from tokmap._threads import run_over_rows, thread_count
-from tokmap.text.ragged import Ragged
+from tokmap._memory import empty
+from tokmap._threads import run_over_rows
+from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts
 
-MIN_TASK_BYTES, MAX_TASK_BYTES = 1 << 17, 1 << 22
-# Few enough that NumPy asks for huge pages for their results, but the threads still end together.
-TASKS_PER_THREAD = 4
+BYTES_PER_TASK = 1 << 19
 
 
 def unicode_words(texts: Texts, holes: Ragged, n_threads: int | None) -> Ragged:
@@ -38,29 +37,19 @@ def find_segments(
     """The words, and with `keep_blank` also the segments between them."""
     utf8 = texts.utf8
     assert len(holes) == len(utf8)
+    edges = empty((len(utf8.values) // 4 + len(utf8),), np.uint8)
+    counts = np.empty(len(utf8), np.int64)
+    given = utf8.offsets, utf8.values, holes.offsets, holes.values, at_whitespace, keep_blank
 
-    def segment(start: int, stop: int) -> Ragged:
-        text_offsets = utf8.offsets[start : stop + 1]
-        # Room for a word per byte costs nothing: pages that are not written are never mapped.
-        room = int(text_offsets[-1] - text_offsets[0]) + 1
-        offsets = np.empty(stop - start + 1, np.int64)
-        spans = np.empty((room, 2), np.int32)
-        word_breaks.find_words(
-            text_offsets,
-            utf8.values,
-            holes.offsets[start : stop + 1],
-            holes.values,
-            at_whitespace,
-            keep_blank,
-            np.empty(room, np.uint32),
-            offsets,
-            spans,
-        )
-        spans.resize((offsets[-1], 2), refcheck=False)
-        return Ragged(offsets, spans)
+    def mark(start: int, stop: int) -> None:
+        word_breaks.mark_words(*given, start, stop, edges, counts)
 
-    if len(utf8.values) < 2 * MIN_TASK_BYTES:
-        return segment(0, len(utf8))
-    share = len(utf8.values) // (TASKS_PER_THREAD * thread_count(n_threads))
-    grain = min(max(share, MIN_TASK_BYTES), MAX_TASK_BYTES)
-    return Ragged.concat(run_over_rows(segment, utf8.offsets, grain, n_threads), n_threads)
+    run_over_rows(mark, utf8.offsets, BYTES_PER_TASK, n_threads)
+    offsets = offsets_of(counts)
+    spans = empty((offsets[-1], 2), np.int32)
+
+    def write(start: int, stop: int) -> None:
+        word_breaks.write_spans(utf8.offsets, edges, offsets, start, stop, spans)
+
+    run_over_rows(write, utf8.offsets, BYTES_PER_TASK, n_threads)
+    return Ragged(offsets, spans)

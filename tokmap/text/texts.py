@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ import numpy as np
 from tokmap._errors import InputError, InputTypeError, TokmapError
 from tokmap._kernels import char_spans, packing
 from tokmap._memory import empty
+from tokmap._threads import run_over_rows, run_tasks
 from tokmap.text.ragged import Array, Ragged
 
 MAX_TEXT_BYTES = 256 << 20
 LONG_TEXT = 1 << 12
+ROWS_PER_TASK, BYTES_PER_TASK = 1 << 12, 1 << 20
 
 
 class Texts:
@@ -57,6 +59,10 @@ class Texts:
         lengths = np.empty(len(self), np.int32)
         char_spans.count_chars(self.utf8.offsets, self.utf8.values, lengths)
         return lengths
+
+    @cached_property
+    def is_ascii(self) -> bool:
+        return char_spans.is_ascii(self.utf8.values)
 
     def contains(self, literal: str) -> bool:
         """Whether the literal may be in a text: the end of one and the next's start count too."""
@@ -103,20 +109,27 @@ def list_rows(rows: Any, name: str) -> list[Any]:
     return list(rows.tolist() if dimensions == 1 and hasattr(rows, "tolist") else rows)
 
 
-def pack_texts(strings: Any, *names: str) -> Texts:
+def pack_texts(strings: Any, *names: str, n_threads: int | None = 1) -> Texts:
     """Check and pack the caller's texts; an error names the argument, the row and the cause.
 
     With several `names`, the strings come from those arguments in turn.
     """
     names = names or ("texts",)
     strings = list_rows(strings, names[0])
-    offsets = np.empty(len(strings) + 1, np.int64)
-    refused = packing.measure_strings(strings, MAX_TEXT_BYTES, offsets)
-    if refused >= 0:
-        row, argument = divmod(refused, len(names))
-        raise text_error(strings[refused], f"row {row} of {names[argument]}")
+    offsets = np.zeros(len(strings) + 1, np.int64)
+
+    def measure(part: int) -> int:
+        rows = part * ROWS_PER_TASK, (part + 1) * ROWS_PER_TASK
+        return packing.measure_strings(strings, MAX_TEXT_BYTES, offsets[1:], *rows)
+
+    for refused in run_tasks(measure, -(-len(strings) // ROWS_PER_TASK), n_threads):
+        if refused >= 0:
+            row, argument = divmod(refused, len(names))
+            raise text_error(strings[refused], f"row {row} of {names[argument]}")
+    np.add.accumulate(offsets, out=offsets)
     data = empty((offsets[-1],), np.uint8)
-    packing.write_strings(strings, offsets, data)
+    write = partial(packing.write_strings, strings, offsets, data)
+    run_over_rows(write, offsets, BYTES_PER_TASK, n_threads)
     return Texts(Ragged(offsets, data), strings)
 
 

@@ -1,7 +1,7 @@
 """Spans for ids, from their texts and the engine's spelling."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,9 +59,13 @@ def align_texts(
     strict: bool = False,
     split_special_tokens: bool = False,
     opening_id: int = -1,
+    chars: Array | None = None,
     n_threads: int | None,
 ) -> Alignment:
-    """Unless `strict`, the ids are the engine's own, and every text aligns."""
+    """Unless `strict`, the ids are the engine's own, and every text aligns.
+
+    `chars` gets the character spans, while the byte spans are still in the processor's cache.
+    """
     utf8, count, folding = placed.texts.utf8, len(placed.texts), spelling.folding
     result = Alignment(
         empty((len(placed.ids), 2), np.int32),
@@ -93,6 +97,8 @@ def align_texts(
             opening_id,
             *result,
         )
+        if chars is not None and start < stop:
+            _convert(placed, result.byte_spans, chars, pending[start], pending[stop - 1] + 1)
         return stream.missing
 
     while True:
@@ -100,25 +106,27 @@ def align_texts(
         if not (folding and tables and any(table.count for table in missing)):
             placed.fill_inserted(result.byte_spans, -1)
             placed.fill_inserted(result.special, True)
+            if chars is not None:
+                placed.fill_inserted(chars, -1)
             return result
         tables = folding.learn(tables, missing)
         pending = np.flatnonzero(result.outcomes == NOT_PROBED)
         offsets = offsets_of(utf8.lengths[pending])
 
 
-def to_char_spans(placed: Placed, byte_spans: Array, n_threads: int | None) -> Array:
-    utf8 = placed.texts.utf8
-    if utf8.values.max(initial=0) < 0x80:
+def to_char_spans(placed: Placed, byte_spans: Array) -> Array:
+    if placed.texts.is_ascii:
         return byte_spans
     spans = empty((len(placed.ids), 2), np.int32)
-
-    def convert(start: int, stop: int) -> None:
-        runs = placed.starts[start:stop], placed.counts[start:stop]
-        char_spans.bytes_to_chars(utf8.offsets[start:], utf8.values, *runs, byte_spans, spans)
-
-    run_over_rows(convert, utf8.offsets, 2 * BYTES_PER_TASK, n_threads)
+    convert = partial(_convert, placed, byte_spans, spans)
+    run_over_rows(convert, placed.texts.utf8.offsets, 2 * BYTES_PER_TASK, None)
     placed.fill_inserted(spans, -1)
     return spans
+
+
+def _convert(placed: Placed, byte_spans: Array, chars: Array, start: int, stop: int) -> None:
+    utf8, runs = placed.texts.utf8, (placed.starts[start:stop], placed.counts[start:stop])
+    char_spans.bytes_to_chars(utf8.offsets[start:], utf8.values, *runs, byte_spans, chars)
 
 
 def typed_spans(placed: Placed, special: Array, spans: Array) -> Ragged:

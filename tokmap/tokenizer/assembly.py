@@ -1,12 +1,14 @@
 """From an engine's ids to a batch's columns."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from tokmap._kernels.pretokens import group_tokens
 from tokmap._kernels.rows import fill_template
 from tokmap._memory import empty
+from tokmap._threads import run_over_rows
 from tokmap.backends.protocol import Backend, Pretokenizer, Pretokens, Template
 from tokmap.backends.spelling import Spelling
 from tokmap.batch.columns import Columns
@@ -17,8 +19,9 @@ from tokmap.text.ragged import Array, Ragged
 from tokmap.text.texts import Texts
 from tokmap.text.vocabulary import SPECIAL
 from tokmap.text.words import TextWords
-from tokmap.tokenizer.aligner import Placed, align_texts, to_char_spans, typed_spans
+from tokmap.tokenizer.aligner import Placed, align_texts, typed_spans
 
+TOKENS_PER_TASK = 1 << 18
 # Gives the spans, trimmed or not, and the special mask.
 Locate = Callable[[bool], tuple[Spans, Array]]
 
@@ -34,18 +37,20 @@ def assemble(
     n_threads: int | None,
 ) -> Columns:
     """Whole, unpadded rows. The texts of a pair follow each other in `texts`."""
-    tokens, placed = _lay_out(texts, text_ids, template)
+    tokens, placed = _lay_out(texts, text_ids, template, n_threads)
     spelling, flags = backend.spelling, backend.vocabulary.flags
 
     def locate(trim: bool) -> tuple[Spans, Array]:
+        chars = None if texts.is_ascii else empty((len(tokens.ids), 2), np.int32)
         found = align_texts(
             spelling,
             placed,
             trim=trim,
             split_special_tokens=split_special_tokens,
+            chars=chars,
             n_threads=n_threads,
         )
-        chars = to_char_spans(placed, found.byte_spans, n_threads)
+        chars = found.byte_spans if chars is None else chars
         edges = uncut_edges(len(tokens.row_offsets) - 1, tokens.sequences)
         return Spans(chars, found.byte_spans, edges), found.special
 
@@ -100,26 +105,20 @@ def whole_rows(
     )
 
 
-def _lay_out(texts: Texts, text_ids: Ragged, template: Template) -> tuple[Tokens, Placed]:
+def _lay_out(
+    texts: Texts, text_ids: Ragged, template: Template, n_threads: int | None
+) -> tuple[Tokens, Placed]:
     sequences = int(np.count_nonzero(template.slots < 0))
     rows = len(texts) // sequences
     size = len(text_ids.values) + rows * (len(template.slots) - sequences)
     check_size(size)
-    row_offsets, starts = np.empty(rows + 1, np.int64), np.empty(len(texts), np.int64)
+    row_offsets, starts = np.zeros(rows + 1, np.int64), np.empty(len(texts), np.int64)
     ids = empty((size,), np.int32)
-    types, sequence_ids = np.empty(size, np.int8), np.empty(size, np.int8)
-    fill_template(
-        *template,
-        sequences,
-        text_ids.offsets,
-        text_ids.values,
-        row_offsets,
-        ids,
-        types,
-        sequence_ids,
-        starts,
-    )
-    tokens = Tokens(row_offsets, ids, types, np.ones(size, np.int8), sequence_ids, sequences)
+    types, sequence_ids, mask = (np.empty(size, np.int8) for _ in range(3))
+    given = *template, sequences, text_ids.offsets, text_ids.values
+    fill = partial(fill_template, *given, row_offsets, ids, types, sequence_ids, mask, starts)
+    run_over_rows(fill, text_ids.offsets[::sequences], TOKENS_PER_TASK, n_threads)
+    tokens = Tokens(row_offsets, ids, types, mask, sequence_ids, sequences)
     return tokens, Placed(texts, ids, starts, text_ids.lengths)
 
 

@@ -72,7 +72,7 @@ def _align_unpadded(
         if should_trim and not trim:
             spans, utf8 = spans.copy(), placed.texts.utf8
             trim_spans(utf8.offsets, utf8.values, ids.offsets, spans)
-        return Spans(to_char_spans(placed, spans, None), spans, edges), special
+        return Spans(to_char_spans(placed, spans), spans, edges), special
 
     located = Lazy(lambda: locate(trim))
     return whole_rows(backend, tokens, placed, Lazy.of(special), located, locate, False, None)
@@ -89,7 +89,7 @@ def _decode(
 
 def _characters_at(texts: Texts, places: Array) -> Array:
     spans, each = np.stack([places, places + 1], axis=1), np.arange(len(texts), dtype=np.int64)
-    return to_char_spans(Placed(texts, places, each, np.ones_like(each)), spans, None)[:, 0]
+    return to_char_spans(Placed(texts, places, each, np.ones_like(each)), spans)[:, 0]
 
 
 def _align_strictly(

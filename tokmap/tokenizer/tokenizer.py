@@ -148,7 +148,8 @@ class Tokenizer:
             check_choice("padding_side", padding_side, padding_rows.SIDES)
 
         names = ("texts",) if pairs is None else ("texts", "pairs")
-        packed = pack_texts(texts if pairs is None else _interleave(texts, pairs), *names)
+        strings = texts if pairs is None else _interleave(texts, pairs)
+        packed = pack_texts(strings, *names, n_threads=n_threads)
         template = self._backend.template(pairs is not None, bool(add_special_tokens))
         try:
             if cache and self._cache and not split_special_tokens:
