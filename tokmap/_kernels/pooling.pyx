@@ -155,6 +155,9 @@ cdef class Job:
                 layout.row_groups, layout.column_groups = layout.column_groups, layout.row_groups
         layout.source_is_dense = is_dense(&self.source, layout.columns.source_stride)
         layout.target_is_dense = is_dense(&self.target, layout.columns.target_stride)
+        layout.rows_adjoin = layout.source_is_dense and (
+            layout.rows.source_stride == layout.columns.size * self.source.itemsize
+        )
         layout.streams = streams and layout.avx2 and layout.format >= FLOAT32 and (
             layout.columns.size * self.target.itemsize >= 256  # else most cache lines are shared
         )

@@ -18,7 +18,7 @@ typedef struct {
 } Step;
 
 /* Addresses to prefetch. A few lines are asked for at every turn of a loop: in bursts, they would
- * stall the arithmetic that they should overlap. */
+ * stall the work that they should overlap. They go to the second cache, which can await more. */
 typedef struct {
     uintptr_t next, stop;
 } Ahead;
@@ -63,7 +63,7 @@ static inline int avx2_is_available(void) {
 AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
     if (ahead->next >= ahead->stop) return;
     for (int k = 0; k < lines; k++, ahead->next += 64) {
-        _mm_prefetch((const char *)ahead->next, _MM_HINT_T0);
+        _mm_prefetch((const char *)ahead->next, _MM_HINT_T1);
     }
 }
 
@@ -154,14 +154,21 @@ AVX2 void avx2_tile_steps(Reducer reducer, const Step *steps, ptrdiff_t count) {
 AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) {
     const char *stop = from + size;
     int word;
-    avx2_prefetch(ahead, 4);
+    Ahead cursor = *ahead;
+    avx2_prefetch(&cursor, 6);
+#define STREAM_VECTOR(k) \
+    _mm256_stream_si256((__m256i *)to + k, _mm256_loadu_si256((const __m256i *)from + k))
 #define STREAM_WORD (memcpy(&word, from, 4), _mm_stream_si32((int *)to, word))
     for (; from < stop && (uintptr_t)to % 32; from += 4, to += 4) STREAM_WORD;
-    for (; stop - from >= 32; from += 32, to += 32) {
-        _mm256_stream_si256((__m256i *)to, _mm256_loadu_si256((const __m256i *)from));
+    for (; stop - from >= 128; from += 128, to += 128) {
+        avx2_prefetch(&cursor, 2);
+        for (int k = 0; k < 4; k++) STREAM_VECTOR(k);
     }
+    for (; stop - from >= 32; from += 32, to += 32) STREAM_VECTOR(0);
     for (; from < stop; from += 4, to += 4) STREAM_WORD;
+#undef STREAM_VECTOR
 #undef STREAM_WORD
+    *ahead = cursor;
 }
 
 #define avx2_end_stream _mm_sfence

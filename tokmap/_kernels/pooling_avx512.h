@@ -68,7 +68,7 @@ AVX512 void avx512_sum_blocks(
         const uint64_t wanted = ((uint64_t)1 << block->column_count) - 1;
         const ptrdiff_t column = block->first_column;
         __m512 low[8], high[8], sums[8];
-        avx2_prefetch(&cursor, 12);
+        avx2_prefetch(&cursor, 7);
 #define LOAD(format) {                                                                      \
     EACH_ROW(low[k] = avx512_load(format, rows[k], column, (__mmask16)wanted))              \
     EACH_ROW(high[k] = avx512_load(format, rows[k], column + 16, (__mmask16)(wanted >> 16))) }

@@ -52,7 +52,7 @@ from tokmap._kernels.pooling_loops cimport (
 cdef enum:
     MAX_AXES = 64
     CHUNK = 1024  # ungrouped columns folded at a time, so that the result stays in cache
-    LOOK_AHEAD = 16384  # bytes of the source to prefetch; the quicker AVX-512 loop needs twice that
+    LOOK_AHEAD = 32768  # bytes of the source to prefetch
 
 
 cdef struct Axis:
@@ -77,6 +77,7 @@ cdef struct Layout:
     Format format
     bint source_is_dense  # each row is an aligned C array
     bint target_is_dense
+    bint rows_adjoin  # in the source, each row ends where the next begins
     bint avx2
     bint avx512
     bint streams  # the target is written past the cache
@@ -102,8 +103,11 @@ cdef struct Worker:
     void* result  # a row of the target
     void* blank  # a row of `fill`
     uint16_t* halves  # a strided row, on its way to or from float32
-    # The rest serves grouped columns.
     Range used_rows  # those that this text's groups read
+    Ahead ahead
+    uintptr_t matrix_stop  # where this matrix's used rows end
+    uintptr_t next_matrix  # where the next one's begin
+    # The rest serves grouped columns.
     Range used_columns
     int64_t* copied_rows  # for grouped rows, each line's only row, or -1 if it takes more work
     void* tile
@@ -122,9 +126,6 @@ cdef struct Worker:
     char* lane_inputs
     char* lane_outputs
     Py_ssize_t lane_stride
-    Ahead ahead
-    uintptr_t matrix_stop  # where this matrix's used rows end
-    uintptr_t next_matrix  # where the next one's begin
 
 
 cdef inline void copy_strided(
@@ -208,9 +209,7 @@ cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexc
     cdef real* column
     cdef Members members
     cdef int64_t entry, group
-    worker.used_rows.start, worker.used_rows.count = 0, layout.rows.size
     if layout.row_groups.offsets != NULL:
-        worker.used_rows = used_by(&layout.row_groups, text)
         for group in range(layout.rows.size):
             members = members_of(&layout.row_groups, text, group)
             worker.copied_rows[group] = -1
@@ -247,13 +246,12 @@ cdef inline void lay_out_tile(Worker* worker, Py_ssize_t text, real* tile) noexc
 cdef inline void look_ahead(Worker* worker, const char* row) noexcept nogil:
     """Let the prefetches run ahead of this row, over the padding between matrices."""
     cdef Ahead* ahead = &worker.ahead
-    cdef uintptr_t reach = LOOK_AHEAD * (2 if worker.block_count else 1)
-    cdef uintptr_t start = <uintptr_t>row, stop = start + reach
+    cdef uintptr_t start = <uintptr_t>row, stop = start + LOOK_AHEAD
     if stop > worker.matrix_stop and ahead.next >= worker.matrix_stop:
         start, stop = worker.next_matrix, worker.next_matrix + (stop - worker.matrix_stop)
     else:
         stop = min(stop, worker.matrix_stop)
-    if not start <= ahead.next <= stop + reach:
+    if not start <= ahead.next <= stop + LOOK_AHEAD:
         ahead.next = start
     ahead.stop = stop
 
@@ -379,6 +377,8 @@ cdef inline void pool_line(
             if members.start < members.stop:
                 row = matrix + column * layout.columns.source_stride
                 values = fold_rows(worker, row, members, <real*>worker.result, count)
+                if layout.rows_adjoin:
+                    look_ahead(worker, row_at(layout, row, members.stop - 1))
             write(worker, target + column * layout.columns.target_stride, values, count)
             column += count
     elif layout.columns_first:
@@ -481,6 +481,9 @@ cdef inline bint pool_lines(
         index, lines.start = line // layout.rows.size, line % layout.rows.size
         if text != index // layout.matrices:
             text = index // layout.matrices
+            worker.used_rows = Range(0, layout.rows.size)
+            if layout.row_groups.offsets != NULL:
+                worker.used_rows = used_by(&layout.row_groups, text)
             if layout.column_groups.offsets != NULL:
                 flush_all(&worker, fill)
                 lay_out_tile(&worker, text, <real*>worker.tile)
