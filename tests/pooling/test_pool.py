@@ -212,6 +212,9 @@ def test_torch_transforms_see_through_pooling(torch, groups, attention):
     values, expected = torch.tensor(attention), pooled(attention)
     assert_equal(torch.func.vmap(pooled)(values[None])[0], expected)
     assert_equal(torch.func.jvp(pooled, (values,), (values,))[1], expected)
+    for view in (lambda x: x + 0, lambda x: torch.cat([x, x])[3:]):
+        functional = torch.func.functionalize(lambda x, view=view: pooled(view(x)))
+        assert_equal(functional(values), expected)
     with torch.autograd.forward_ad.dual_level():
         dual = pooled(torch.autograd.forward_ad.make_dual(values, values))
         assert_equal(torch.autograd.forward_ad.unpack_dual(dual).tangent, expected)

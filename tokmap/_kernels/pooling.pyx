@@ -1,5 +1,6 @@
 """Reduces strided arrays over groups of tokens, in one pass. All bounds are checked here."""
 
+cimport cython
 from cpython.buffer cimport (
     PyBUF_STRIDES,
     PyBUF_WRITABLE,
@@ -40,22 +41,22 @@ cdef enum:
 cdef bint HAS_AVX2 = avx2_is_available(), HAS_AVX512 = avx512_is_available()
 
 
-cdef bint simd_is(const char* name) noexcept:
+cdef const char* simd_setting() noexcept:
     cdef const char* setting = getenv("TOKMAP_SIMD")
-    return setting != NULL and strcmp(setting, name) == 0
+    return setting if setting != NULL else <const char*>""
 
 
-cpdef bint uses_avx2() noexcept:
-    return HAS_AVX2 and not simd_is("off")
+cdef bint allows_avx2(const char* setting) noexcept:
+    return HAS_AVX2 and strcmp(setting, "off") != 0
 
 
+def uses_avx2():
+    return allows_avx2(simd_setting())
+
+
+@cython.final
 cdef class CheckedPlan:
     """A private copy of a plan, so that nothing can change it once it has been checked."""
-
-    cdef const int64_t[::1] text_offsets, offsets, positions
-    cdef const double[::1] weights
-    cdef double[::1] totals
-    cdef Py_ssize_t texts, most_groups, most_entries, reach
 
     def __cinit__(self, text_offsets, offsets, positions, weights, int64_t length):
         cdef Py_ssize_t i, entry
@@ -95,21 +96,14 @@ cdef bint are_offsets(const int64_t[::1] offsets, Py_ssize_t total) noexcept:
     return last >= 0 and offsets[0] == 0 and offsets[last] == total
 
 
+@cython.final
 cdef class Job:
     """Pools `source` into `target`: along `axis`, or with `keys` along the last two axes.
 
     `streams` allows writing past the cache, which saves reading a target that is not in it.
     """
 
-    cdef Py_buffer source, target
-    cdef CheckedPlan plan, keys
-    cdef Layout layout
-    cdef double fill
-    cdef readonly Py_ssize_t lines  # the target's matrix rows, which `run` counts
-    cdef readonly Py_ssize_t elements  # in the larger array, as a measure of the work
-    cdef readonly Py_ssize_t grain  # the fewest lines that are worth a task
-
-    def __cinit__(
+    def __init__(
         self,
         source,
         target,
@@ -120,29 +114,44 @@ cdef class Job:
         CheckedPlan plan not None,
         str reducer,
         CheckedPlan keys=None,
-        str key_reducer=None,
+        str key_reducer="sum",
         bint renormalize=False,
     ):
-        cdef Layout* layout = &self.layout
         PyObject_GetBuffer(source, &self.source, PyBUF_STRIDES)
         PyObject_GetBuffer(target, &self.target, PyBUF_STRIDES | PyBUF_WRITABLE)
         self.plan, self.keys = plan, keys
-        layout.format = <Format><int>FORMATS.index(format)
+        cdef int kind = FORMATS.index(format)
+        cdef int reduces = REDUCERS.index(reducer), key_reduces = REDUCERS.index(key_reducer)
+        self.lay_out(
+            Options(
+                <Format>kind, fill, streams, axis, <Reducer>reduces, <Reducer>key_reduces,
+                renormalize,
+            )
+        )
+
+    cdef int lay_out(self, Options options) except -1:
+        """Plan the walk, once the arrays and the plans are set."""
+        cdef Layout* layout = &self.layout
+        cdef CheckedPlan plan = self.plan, keys = self.keys
+        cdef int axis = options.axis
+        cdef const char* simd = simd_setting()
+        layout.format = options.format
         if not self.fits(axis):
             raise ValueError("the arrays do not fit the plan")
         if self.target.len == 0:
-            return
+            return 0
         layout.source, layout.target = <const char*>self.source.buf, <char*>self.target.buf
-        self.fill = NAN if isnan(fill) else fill  # without a payload, for `to_bfloat`
-        layout.avx2, layout.renormalize = uses_avx2(), renormalize
+        self.fill = NAN if isnan(options.fill) else options.fill  # no payload, for `to_bfloat`
+        layout.avx2, layout.renormalize = allows_avx2(simd), options.renormalize
         layout.avx512 = (
-            layout.avx2 and HAS_AVX512 and layout.format != FLOAT64 and not simd_is("avx2")
+            layout.avx2 and HAS_AVX512 and layout.format != FLOAT64 and strcmp(simd, "avx2") != 0
         )
         layout.texts = self.axis(0)
-        layout.rows, layout.row_groups = self.axis(axis), grouping(plan, reducer)
+        layout.rows, layout.row_groups = self.axis(axis), grouping(plan, options.reducer)
         self.stack_other_axes(axis)
         if keys is not None:
-            layout.columns, layout.column_groups = self.axis(axis + 1), grouping(keys, key_reducer)
+            layout.columns = self.axis(axis + 1)
+            layout.column_groups = grouping(keys, options.key_reducer)
             layout.columns_first = not commute(
                 layout.row_groups.reducer, layout.column_groups.reducer
             )
@@ -158,13 +167,17 @@ cdef class Job:
         layout.rows_adjoin = layout.source_is_dense and (
             layout.rows.source_stride == layout.columns.size * self.source.itemsize
         )
-        layout.streams = streams and layout.avx2 and layout.format >= FLOAT32 and (
+        layout.streams = options.streams and layout.avx2 and layout.format >= FLOAT32 and (
             layout.columns.size * self.target.itemsize >= 256  # else most cache lines are shared
+        )
+        layout.writes_in_place = (
+            layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
         )
         self.lines = self.target.len // self.target.itemsize // layout.columns.size
         self.elements = max(self.source.len, self.target.len) // self.target.itemsize
         self.grain = LINES_PER_TILE if layout.column_groups.offsets else 1
         layout.matrices = self.lines // layout.rows.size // layout.texts.size
+        return 0
 
     def __dealloc__(self):
         PyBuffer_Release(&self.source)
@@ -232,23 +245,26 @@ cdef class Job:
 
     def run(self, Py_ssize_t start, Py_ssize_t stop):
         """Write lines `start:stop`. Their values don't depend on how the lines are split up."""
+        if 0 <= start < stop <= self.lines:
+            with nogil:
+                self.write_lines(start, stop)
+
+    cdef int write_lines(self, Py_ssize_t start, Py_ssize_t stop) except -1 nogil:
         cdef bint done
-        if not 0 <= start < stop <= self.lines:
-            return
-        with nogil:
-            if self.layout.format == FLOAT64:
-                done = pool_lines(&self.layout, start, stop, <double>self.fill)
-            else:
-                done = pool_lines(&self.layout, start, stop, <float>self.fill)
+        if self.layout.format == FLOAT64:
+            done = pool_lines(&self.layout, start, stop, <double>self.fill)
+        else:
+            done = pool_lines(&self.layout, start, stop, <float>self.fill)
         if not done:
             raise MemoryError
+        return 0
 
 
-cdef Grouping grouping(CheckedPlan plan, str reducer):
+cdef Grouping grouping(CheckedPlan plan, Reducer reducer):
     cdef Grouping groups
     memset(&groups, 0, sizeof(groups))
     groups.text_offsets, groups.offsets = &plan.text_offsets[0], &plan.offsets[0]
-    groups.reducer = <Reducer><int>REDUCERS.index(reducer)
+    groups.reducer = reducer
     groups.most_entries, groups.reach = plan.most_entries, plan.reach
     if plan.positions.shape[0]:
         groups.positions, groups.weights = &plan.positions[0], &plan.weights[0]

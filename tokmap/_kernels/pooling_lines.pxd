@@ -81,6 +81,7 @@ cdef struct Layout:
     bint avx2
     bint avx512
     bint streams  # the target is written past the cache
+    bint writes_in_place  # results need no buffer on their way to the target
 
 
 # A row that waits for its turn in the tile.
@@ -314,7 +315,6 @@ cdef inline void reduce_columns(Worker* worker, Queue* queue, real** outputs) no
 cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
     """Reduce the columns of the waiting rows, and write what that completes."""
     cdef const Layout* layout = worker.layout
-    cdef bint in_place = layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
     cdef real* outputs[LANES]
     cdef Py_ssize_t k
     if queue.count == 0:
@@ -323,7 +323,7 @@ cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
         outputs[k] = <real*>(worker.lane_outputs + k * worker.lane_stride)
         if k >= queue.count:
             queue.values[k] = queue.values[0]
-        elif in_place and queue.lanes[k].entry < 0:
+        elif layout.writes_in_place and queue.lanes[k].entry < 0:
             outputs[k] = <real*>queue.lanes[k].target
     reduce_columns(worker, queue, &outputs[0])
     for k in range(queue.count):
@@ -367,6 +367,7 @@ cdef inline void pool_line(
     cdef Py_ssize_t column = 0, count = worker.used_columns.count
     cdef const char* row
     cdef const real* values
+    cdef real* buffer
     cdef int64_t entry
     cdef Queue* queue = &worker.reals
     cdef Members members = members_of(&layout.row_groups, text, line)
@@ -376,7 +377,8 @@ cdef inline void pool_line(
             values = <real*>worker.blank
             if members.start < members.stop:
                 row = matrix + column * layout.columns.source_stride
-                values = fold_rows(worker, row, members, <real*>worker.result, count)
+                buffer = <real*>target + column if layout.writes_in_place else <real*>worker.result
+                values = fold_rows(worker, row, members, buffer, count)
                 if layout.rows_adjoin:
                     look_ahead(worker, row_at(layout, row, members.stop - 1))
             write(worker, target + column * layout.columns.target_stride, values, count)

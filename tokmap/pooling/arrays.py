@@ -61,6 +61,9 @@ def host_view(array: Any, format: str) -> Array | None:
     ):
         return None
     try:
+        # Under functionalize a tensor's storage has no address, yet `numpy()` would read it.
+        if array.data_ptr() == array.storage_offset() * array.itemsize and array.numel():
+            return None
         view: Array = (array.view(torch.int16) if format == "bfloat16" else array).numpy()
     except RuntimeError:  # it has no memory of its own, as under vmap
         return None

@@ -22,10 +22,10 @@ _WORD_PLANS: "weakref.WeakKeyDictionary[Batch, Plan]" = weakref.WeakKeyDictionar
 
 
 def plan_of(groups: Groups | Batch, name: str) -> Plan:
-    if not isinstance(groups, Batch):
-        return as_groups(groups, name)._plan
-    if groups not in _WORD_PLANS:
-        _WORD_PLANS[groups] = Groups(groups)._plan
+    if isinstance(groups, Groups):
+        return groups._plan
+    if not isinstance(groups, Batch) or groups not in _WORD_PLANS:
+        _WORD_PLANS[groups] = as_groups(groups, name)._plan
     return _WORD_PLANS[groups]
 
 

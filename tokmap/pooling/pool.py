@@ -9,6 +9,7 @@ import numpy as np
 from tokmap._arguments import check_choice
 from tokmap._errors import InputError
 from tokmap._kernels.pooling import REDUCERS, Job
+from tokmap._kernels.small_pooling import pool_small
 from tokmap._threads import thread_count
 from tokmap.batch.batch import Batch
 from tokmap.pooling.arrays import (
@@ -57,13 +58,16 @@ def pool(
     Returns:
         An array of the same library, dtype and device as `values`.
     """
-    array: Any = values
-    format = float_format("values", array)
     plan = plan_of(groups, "groups")
-    check_choice("reduce", reduce, REDUCERS)
-    fill = check_fill(fill)
     if n_threads is not None:
         thread_count(n_threads)
+    small: Values | None = pool_small(values, fill, axis, plan, reduce) if out is None else None
+    if small is not None:
+        return small
+    array: Any = values
+    format = float_format("values", array)
+    check_choice("reduce", reduce, REDUCERS)
+    fill = check_fill(fill)
     source = host_view(array, format)
     shape = tuple(array.shape) if source is None else source.shape
     axis = check_axis(axis, shape)
@@ -118,17 +122,23 @@ def pool_attention(
     Returns:
         An array of the same library, dtype and device as `attention`.
     """
+    queries = plan_of(groups, "groups")
+    keys = queries if key_groups is None else plan_of(key_groups, "key_groups")
+    if n_threads is not None:
+        thread_count(n_threads)
+    if out is None:
+        small: Values | None = pool_small(
+            attention, fill, -2, queries, query, keys, key, renormalize
+        )
+        if small is not None:
+            return small
     is_layered = isinstance(attention, LAYERS)
     layers = check_layers(attention)
     first = layers[0]
     format = float_format("attention", first)
-    queries = plan_of(groups, "groups")
-    keys = queries if key_groups is None else plan_of(key_groups, "key_groups")
     check_choice("query", query, REDUCERS)
     check_choice("key", key, REDUCERS)
     fill = check_fill(fill)
-    if n_threads is not None:
-        thread_count(n_threads)
     shape = tuple(first.shape)
     if len(shape) < 3:
         raise InputError(f"attention has shape {shape}, but must be (rows, ..., queries, keys)")
