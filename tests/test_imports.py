@@ -38,3 +38,15 @@ def test_what_stays_unimported(program, unwanted):
     imported = set(output.split())
     assert {"tokmap", "numpy"} <= imported
     assert not imported & unwanted
+
+
+def test_names_that_load_late_are_listed_and_importable():
+    program = """
+import sys, tokmap
+assert "tokmap.corpus" not in sys.modules
+assert set(tokmap.__all__) <= set(dir(tokmap))
+assert not hasattr(tokmap, "encode_corpora")
+from tokmap import *
+print(open_corpus.__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "open_corpus\n"

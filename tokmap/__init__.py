@@ -1,25 +1,57 @@
 """Tokens to words and characters for any tokenizer, and attention pooled to words."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tokmap import decoders
 from tokmap._errors import AlignmentError, TokmapError
-from tokmap.analysis.generation import stack_generation
-from tokmap.analysis.labels import spread_labels
-from tokmap.analysis.rollout import rollout
-from tokmap.analysis.statistics import WordStatistics
-from tokmap.analysis.stitching import stitch
-from tokmap.analysis.surprisal import surprisal
 from tokmap.batch.batch import Batch
 from tokmap.batch.encoding import Encoding
-from tokmap.corpus.encoding import encode_corpus
-from tokmap.corpus.reading import Corpus, open_corpus
-from tokmap.display.page import attention_page
-from tokmap.display.plot import plot_attention
-from tokmap.display.shading import shade_words
 from tokmap.pooling.groups import Groups
 from tokmap.pooling.pool import pool, pool_attention, unpool
-from tokmap.tokenizer.importing import from_hf
 from tokmap.tokenizer.loading import load
 from tokmap.tokenizer.tokenizer import Tokenizer
+
+# These would double the time of the import, so each is loaded when first asked for.
+_MODULE_OF = {
+    "stack_generation": "analysis.generation",
+    "spread_labels": "analysis.labels",
+    "rollout": "analysis.rollout",
+    "WordStatistics": "analysis.statistics",
+    "stitch": "analysis.stitching",
+    "surprisal": "analysis.surprisal",
+    "encode_corpus": "corpus.encoding",
+    "Corpus": "corpus.reading",
+    "open_corpus": "corpus.reading",
+    "attention_page": "display.page",
+    "plot_attention": "display.plot",
+    "shade_words": "display.shading",
+    "from_hf": "tokenizer.importing",
+}
+if TYPE_CHECKING:
+    from tokmap.analysis.generation import stack_generation
+    from tokmap.analysis.labels import spread_labels
+    from tokmap.analysis.rollout import rollout
+    from tokmap.analysis.statistics import WordStatistics
+    from tokmap.analysis.stitching import stitch
+    from tokmap.analysis.surprisal import surprisal
+    from tokmap.corpus.encoding import encode_corpus
+    from tokmap.corpus.reading import Corpus, open_corpus
+    from tokmap.display.page import attention_page
+    from tokmap.display.plot import plot_attention
+    from tokmap.display.shading import shade_words
+    from tokmap.tokenizer.importing import from_hf
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'tokmap' has no attribute {name!r}")
+        found = globals()[name] = getattr(import_module(f"tokmap.{_MODULE_OF[name]}"), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULE_OF})
+
 
 __all__ = [
     "AlignmentError",
