@@ -2,6 +2,8 @@
 
 import gc
 import math
+import operator
+import statistics
 import time
 import tracemalloc
 
@@ -18,26 +20,30 @@ def race(benchmark, request):
 
     The ratio is the fastest peer's time over ours. `beside` holds contenders that are shown but
     are no peers, and `setup` runs untimed before each call of `ours`, which gets its result.
+    With `paired`, the ratio is the median over the rounds, which a noisy machine moves less.
     """
 
-    def run(ours, peers, *, beside=None, setup=None, target=None, rounds=5):
+    def run(ours, peers, *, beside=None, setup=None, target=None, rounds=5, paired=False):
         others = {**peers, **(beside or {})}
-        seconds = dict.fromkeys(others, float("inf"))
+        turns = {name: [] for name in others}
 
         def before_our_turn():
             for name, contender in others.items():
                 gc.collect()
                 start = time.perf_counter()
                 contender()
-                seconds[name] = min(seconds[name], time.perf_counter() - start)
+                turns[name].append(time.perf_counter() - start)
             arguments = (setup(),) if setup else ()
             gc.collect()
             return arguments, {}
 
         benchmark.pedantic(ours, setup=before_our_turn, rounds=rounds)
-        seconds["tokmap"] = benchmark.stats.stats.min
+        turns["tokmap"] = benchmark.stats.stats.data
+        seconds = {name: min(times) for name, times in turns.items()}
         fastest = min(peers, key=seconds.get)
         ratio = seconds[fastest] / seconds["tokmap"]
+        if paired:
+            ratio = statistics.median(map(operator.truediv, turns[fastest], turns["tokmap"]))
         benchmark.extra_info.update(seconds=seconds, peer=fastest, ratio=ratio, target=target)
         times = ", ".join(f"{name} {value * 1e3:.4g} ms" for name, value in seconds.items())
         verdict = (

@@ -93,23 +93,33 @@ def random_texts():
     return ["".join(rng.choices(letters, k=400)) for _ in range(2500)]
 
 
+def in_calls_of(rows, texts):
+    return [texts[start : start + rows] for start in range(0, len(texts), rows)]
+
+
+CALLS = {
+    "random": lambda: [random_texts()],
+    "multi": lambda: [corpus("multi")[::3]],
+    "en": lambda: [corpus("en")[:1500]],
+    "random, small calls": lambda: in_calls_of(100, random_texts()),
+    "en, small calls": lambda: in_calls_of(8, corpus("en")[:1500]),
+}
+
+
 @pytest.mark.parametrize("name", REFERENCE)
-@pytest.mark.parametrize("kind", ["random", "multi"])
+@pytest.mark.parametrize("kind", CALLS)
 def test_cache_is_never_a_burden(race, name, kind):
-    """Both sides are freshly loaded: the engines have caches of their own."""
-    texts, spare = random_texts() if kind == "random" else corpus("multi")[::2], [fresh(name)]
+    """The hardest case: our cache starts empty, and the engine's own has seen the text."""
+    calls, backend = CALLS[kind](), fresh(name)._backend
 
-    def load_both():
-        spare[0] = fresh(name)
-        return fresh(name)
+    def encode(cache):
+        tokenizer = tokmap.Tokenizer(backend)
+        for texts in calls:
+            tokenizer.encode_batch(texts, cache=cache)
 
-    race(
-        lambda tokenizer: tokenizer.encode_batch(texts),
-        {"cache=False": lambda: spare[0].encode_batch(texts, cache=False)},
-        setup=load_both,
-        target=round(1 / 1.1, 2),
-        rounds=3,
-    )
+    encode(cache=False)
+    peers = {"cache=False": partial(encode, False)}
+    race(partial(encode, True), peers, target=round(1 / 1.1, 2), rounds=9, paired=True)
 
 
 @pytest.mark.parametrize("columns", ["ids", "all"])

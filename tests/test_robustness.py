@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import corpus, fresh, reference, tokenizer_file
+from tokmap.backends import chunk_budget
 
 posix_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals and limits")
 
@@ -84,17 +85,18 @@ def test_long_runs_of_one_thing(name, unit):
     assert len(text) - 4 <= batch.char_spans[first, 0] <= len(text) - 3
 
 
-def test_eight_threads_share_a_tokenizer_and_a_batch():
+def test_eight_threads_share_a_tokenizer_and_a_batch(monkeypatch):
     jobs = [corpus("multi")[i::160] + corpus("en")[i::400] for i in range(8)]
     expected = [
         summary(reference("bert").encode_batch(job, cache=False, n_threads=1)) for job in jobs
     ]
     tokenizer = fresh("bert")
-    tokenizer._cache._credit = 1e9
+    monkeypatch.setattr(chunk_budget, "SHARE", 1e9)
     shared = tokenizer.encode_batch(jobs[0]).pad().unpad()
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(summary, [shared] * 8)) == expected[:1] * 8
         assert list(pool.map(lambda job: summary(tokenizer.encode_batch(job)), jobs)) == expected
+    assert tokenizer._cache._table.count
 
 
 @pytest.mark.parametrize("n_threads", [1, 3])

@@ -17,7 +17,7 @@ from tests.support import REFERENCE, corpus, fresh, needs_old_engine, reference,
 from tokmap._kernels.chunk_table import ChunkTable
 from tokmap._kernels.chunks import Cutter, split_at_signs
 from tokmap._kernels.key_table import KeyTable
-from tokmap.backends import chunk_cache
+from tokmap.backends import chunk_budget, chunk_cache
 from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts, pack_texts
 
@@ -30,8 +30,9 @@ SPACED = st.lists(strategies.texts | st.sampled_from(strategies.FRAGMENTS), max_
 def always_cached(monkeypatch, request):
     """Short texts take the ways that long ones do."""
     if "steps_aside" not in request.node.name:
-        for name, value in (("MIN_CALL_BYTES", 1), ("PART_BYTES", 9), ("CHUNK_COST", -1000)):
-            monkeypatch.setattr(chunk_cache, name, value)
+        monkeypatch.setattr(chunk_cache, "PART_BYTES", 9)
+        monkeypatch.setattr(chunk_budget, "LOOKUP", 0)
+        monkeypatch.setattr(chunk_budget, "SHARE", 1e9)
 
 
 def assert_same_ids(tokenizer, texts):
@@ -43,7 +44,6 @@ def assert_same_ids(tokenizer, texts):
 @given(texts=st.lists(SPACED, max_size=4))
 def test_cached_ids_equal_uncached(name, texts):
     tokenizer = reference(name)
-    tokenizer._cache._price = tokenizer._cache._credit = 0
     assert_same_ids(tokenizer, [*texts, "seen before"])
     assert tokenizer._cache._table.count
 
@@ -143,6 +143,24 @@ def test_the_cache_steps_aside_for_noise_and_comes_back():
     for _ in range(40):
         tokenizer.encode_batch(["the same few words again and again"] * 2000)
     assert tokenizer._cache._table.count == 6
+
+
+@pytest.mark.parametrize("name", ["bert", "xlmr", "mistral"])
+def test_the_cache_steps_aside_for_part_of_a_call(name):
+    tokenizer, rng = tokmap.Tokenizer(reference(name)._backend), random.Random(0)
+    noise = ["".join(rng.choices("abcdefghijk ", k=500)) for _ in range(1400)]
+    repeats = ["the same few words, again and again"] * 3500
+    cached, plain = (tokenizer.encode_batch(repeats + noise, cache=on) for on in (True, False))
+    np.testing.assert_array_equal(cached.row_offsets, plain.row_offsets)
+    np.testing.assert_array_equal(cached.ids, plain.ids)
+    assert 0 < tokenizer._cache._table.count < 20
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_the_cache_steps_aside_for_a_first_small_call_without_looking(monkeypatch, name):
+    tokenizer = tokmap.Tokenizer(reference(name)._backend)
+    monkeypatch.delattr(chunk_cache.ChunkCache, "_look_up")
+    assert len(tokenizer.encode_batch(["the same few words"] * 3000)) == 3000
 
 
 @given(st.lists(st.lists(st.text("ab猫", max_size=12), max_size=60), max_size=3))

@@ -33,7 +33,7 @@ cdef class ChunkTable:
 
     cdef int grow(self, int64_t count) except -1 nogil
     cdef int put(
-        self, const uint8_t* text, int32_t size, const int32_t* ids, int64_t count
+        self, Key key, const uint8_t* text, const int32_t* ids, int64_t count
     ) except -1 nogil
 
 

@@ -5,8 +5,8 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t, uintptr_
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from .buffers cimport first_byte, reserve
-from .key_table cimport Key, key_of
+from .buffers cimport first_byte, prefetch, reserve
+from .key_table cimport KEYS_AHEAD, Key, key_of_row
 
 
 @cython.final
@@ -45,9 +45,9 @@ cdef class ChunkTable:
         return 0
 
     cdef int put(
-        self, const uint8_t* text, int32_t size, const int32_t* ids, int64_t count
+        self, Key key, const uint8_t* text, const int32_t* ids, int64_t count
     ) except -1 nogil:
-        cdef Key key = key_of(text, size)
+        cdef int32_t size = key.size
         cdef Slot* slot = slot_of(self, &key, text)
         cdef int64_t stop = self.spill_count + count + (size + 3) // 4
         if slot.shape:
@@ -79,13 +79,16 @@ cdef class ChunkTable:
         cdef const uint8_t* data = first_byte(text)
         cdef int32_t no_id = 0
         cdef const int32_t* values = &ids[0] if ids.shape[0] else &no_id
-        cdef Py_ssize_t i
+        cdef Py_ssize_t i, rows = offsets.shape[0] - 1
+        cdef Key ahead
         with nogil:
-            self.grow(self.count + offsets.shape[0] - 1)
-            for i in range(offsets.shape[0] - 1):
+            self.grow(self.count + rows)
+            for i in range(rows):
+                ahead = key_of_row(&offsets[0], data, min(i + KEYS_AHEAD, rows - 1), rows)
+                prefetch(&self.slots[home_of(&ahead) & self.mask])
                 self.put(
+                    key_of_row(&offsets[0], data, i, rows),
                     data + offsets[i],
-                    <int32_t>(offsets[i + 1] - offsets[i]),
                     values + id_offsets[i],
                     id_offsets[i + 1] - id_offsets[i],
                 )

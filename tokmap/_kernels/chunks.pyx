@@ -17,7 +17,7 @@ from .chunk_table cimport (
     slot_of,
     spilled_ids,
 )
-from .key_table cimport Key, KeyTable, key_of, load8, short_key
+from .key_table cimport Key, KeyTable, hash_of, key_within, load8
 from .utf8 cimport code_point, is_continuation, is_whitespace
 
 
@@ -208,10 +208,7 @@ cdef int64_t read_chunks(
     cdef Key key
     for i in range(count):
         end = ends[i]
-        if end - start <= 16 and start + 16 <= readable:
-            key = short_key(text + start, end - start)
-        else:
-            key = key_of(text + start, <int32_t>(end - start))
+        key = key_within(text + start, end - start, readable - start)
         chunks[i].key, chunks[i].text = key, text + start
         chunks[i].home = &slots[home_of(&key) & mask]
         prefetch(chunks[i].home)
@@ -232,6 +229,8 @@ cdef int64_t write_ids(
     cdef int32_t* ids = &out[0]
     cdef int64_t room = out.shape[0] - INLINE_IDS
     cdef uint32_t id_count
+    cdef const Chunk* unknown[STRETCH + 1]
+    cdef int64_t i, unknown_count = 0
     while chunk < stop:
         slot = chunk.home + (chunk.home.head != chunk.key.head)
         id_count = slot.shape - (<uint32_t>chunk.key.size << COUNT_BITS)
@@ -239,7 +238,9 @@ cdef int64_t write_ids(
             slot = slot_of(known, &chunk.key, chunk.text)
             id_count = slot.shape & SPILLED
             if slot.shape == 0:
-                missing.add(chunk.text, chunk.key.size)
+                prefetch(&missing.slots[hash_of(&chunk.key) & missing.mask])
+                unknown[unknown_count] = chunk
+                unknown_count += 1
         if id_count == SPILLED:
             id_count = slot.ids[0]
             if written + id_count <= room:
@@ -248,6 +249,8 @@ cdef int64_t write_ids(
             memcpy(ids + written, slot.ids, sizeof(slot.ids))
         written += id_count
         chunk += 1
+    for i in range(unknown_count):
+        missing.add_key(unknown[i].key, unknown[i].text)
     return written
 
 

@@ -5,6 +5,10 @@ from libc.string cimport memcmp, memcpy, memset
 from .buffers cimport Buffer
 
 
+cdef enum:
+    KEYS_AHEAD = 12  # in a list of keys, how far ahead a slot is prefetched
+
+
 cdef struct Key:
     # For up to 16 bytes, head, tail and size say everything, so no other memory is read.
     uint64_t head
@@ -23,6 +27,7 @@ cdef class KeyTable:
     cdef readonly int64_t text_size
 
     cdef int32_t add(self, const uint8_t* text, int32_t size) except -1 nogil
+    cdef int32_t add_key(self, Key key, const uint8_t* text) except -1 nogil
     cdef int grow(self) except -1 nogil
 
 
@@ -59,6 +64,17 @@ cdef inline Key key_of(const uint8_t* text, int32_t size) noexcept nogil:
         tail = mix(tail) + load8(text + at)
         at += 8
     return Key(load8(text), tail, size, -1)
+
+
+cdef inline Key key_within(const uint8_t* text, int64_t size, int64_t readable) noexcept nogil:
+    return short_key(text, size) if size <= 16 <= readable else key_of(text, <int32_t>size)
+
+
+cdef inline Key key_of_row(
+    const int64_t* offsets, const uint8_t* text, int64_t row, int64_t rows
+) noexcept nogil:
+    cdef int64_t start = offsets[row]
+    return key_within(text + start, offsets[row + 1] - start, offsets[rows] - start)
 
 
 cdef inline uint64_t hash_of(const Key* key) noexcept nogil:

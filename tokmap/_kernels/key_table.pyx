@@ -7,7 +7,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from .buffers cimport first_byte, reserve
+from .buffers cimport first_byte, prefetch, reserve
 
 
 @cython.final
@@ -47,7 +47,10 @@ cdef class KeyTable:
         return 0
 
     cdef int32_t add(self, const uint8_t* text, int32_t size) except -1 nogil:
-        cdef Key key = key_of(text, size)
+        return self.add_key(key_of(text, size), text)
+
+    cdef int32_t add_key(self, Key key, const uint8_t* text) except -1 nogil:
+        cdef int32_t size = key.size
         cdef Key* slot = slot_for(self, &key, hash_of(&key), text)
         if slot.number >= 0:
             return slot.number
@@ -69,10 +72,13 @@ cdef class KeyTable:
         result = np.empty(offsets.shape[0] - 1, np.int32)
         cdef int32_t[::1] numbers = result
         cdef const uint8_t* data = first_byte(text)
-        cdef Py_ssize_t i
+        cdef Py_ssize_t i, rows = numbers.shape[0]
+        cdef Key ahead
         with nogil:
-            for i in range(numbers.shape[0]):
-                numbers[i] = self.add(data + offsets[i], <int32_t>(offsets[i + 1] - offsets[i]))
+            for i in range(rows):
+                ahead = key_of_row(&offsets[0], data, min(i + KEYS_AHEAD, rows - 1), rows)
+                prefetch(&self.slots[hash_of(&ahead) & self.mask])
+                numbers[i] = self.add_key(key_of_row(&offsets[0], data, i, rows), data + offsets[i])
         return result
 
     def keys(self):

@@ -45,7 +45,7 @@ cdef inline void mark_ascii_edges(
     """`text` and `joins` have a spare byte at each end. Neighbours that both join are one word."""
     cdef Py_ssize_t i
     cdef uint8_t in_word
-    text[-1] = text[count] = joins[-1] = joins[count] = 0
+    (text - 1)[0] = text[count] = (joins - 1)[0] = joins[count] = 0
     if at_whitespace:
         for i in range(count):
             joins[i] = (within(text[i], c"\t", c"\r") | (text[i] == c" ")) ^ 1

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
@@ -12,23 +13,20 @@ from tokmap._kernels.chunk_table import ChunkTable
 from tokmap._kernels.chunks import Cutter, split_at_signs
 from tokmap._kernels.key_table import KeyTable
 from tokmap._threads import run_over_rows, thread_count
+from tokmap.backends.chunk_budget import Budget
 from tokmap.backends.protocol import PUNCTUATION, ChunkRule, UnencodableText
-from tokmap.text.ragged import Array, Ragged, gather_runs, offsets_of
+from tokmap.text.ragged import Array, Ragged, gather_runs, offsets_of, rows_of
 from tokmap.text.texts import Texts
 
 # The table is emptied when a block leaves it larger than this.
 MAX_BYTES = 64 << 20
-# Under this many bytes, one call to the engine is as quick as the cache.
-MIN_CALL_BYTES = 1 << 10
 # A long text is cut into parts, and texts go through the cache a block at a time.
 PART_BYTES, MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 1 << 16, 1 << 16, 1 << 23
+# A trial is this many times smaller than its call, and than what the engine gets if it fails.
+TRIAL_RATIO = 8
 MIN_TASK_BYTES = 1 << 16
 CHUNKS_PER_STRING = 64
 INLINE_IDS = 3
-
-# Costs, in bytes that the engine could have encoded instead: of one more chunk, and of looking
-# one byte up. The cache may lose one byte in PATIENCE on text that does not repeat.
-CHUNK_COST, LOOKUP_COST, PATIENCE = 8, 0.15, 30
 
 
 class _Lookup(NamedTuple):
@@ -42,11 +40,11 @@ class ChunkCache:
     def __init__(self, engine: Callable[[Texts], Ragged], rule: ChunkRule) -> None:
         self._engine, self._rule, self._cutter = engine, rule, Cutter(rule)
         self._table, self._lock, self._process = ChunkTable(), threading.Lock(), os.getpid()
-        # A block that would be a loss is refused, and the next is tried once that much is saved.
-        self._credit = self._price = 0.0
+        self._budget = Budget(*rule.engine_costs)
 
     def encode(self, texts: Texts, n_threads: int | None) -> Ragged:
-        if len(texts.utf8.values) < MIN_CALL_BYTES:
+        size = len(texts.utf8.values)
+        if not (self._budget.admits(size) and self._affords(size)):
             return self._engine(texts)
         if self._process != os.getpid():
             # A thread that held the lock at the fork is gone, and may have left its work half done.
@@ -77,47 +75,39 @@ class ChunkCache:
             parts = Ragged(offsets, gather_runs(utf8.values, starts[:-1], offsets))
         return texts.cut_into(parts, first_parts), first_parts
 
+    def _affords(self, size: int) -> bool:
+        # Too little text shows too few repeats to be worth a trial.
+        return self._budget.affordable_bytes >= min(size, MIN_BLOCK_BYTES)
+
     def _encode_blocks(self, texts: Texts, n_threads: int | None) -> Ragged:
         offsets, start, done = texts.utf8.offsets, 0, []
-        trial_bytes = min(max(int(offsets[-1]) // 8, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
-        if trial_bytes > MIN_BLOCK_BYTES:
-            # A large call can afford a trial, whatever earlier texts were like.
-            self._credit, self._price = max(self._credit, 0), 0
+        total = int(offsets[-1])
+        trial_bytes = min(max(total // TRIAL_RATIO, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
+
+        def block_end(size: float) -> int:
+            return max(int(rows_of(offsets, offsets[start] + int(size))), start + 1)
+
         ids = None
         while start < len(texts):
-            debt = self._price - self._credit
-            # In debt, the engine gets as much as pays it off.
-            size = MAX_BLOCK_BYTES if ids else max(trial_bytes, int(debt * PATIENCE))
-            stop = min(int(np.searchsorted(offsets, offsets[start] + size)), len(texts))
+            stop, most = len(texts), MAX_BLOCK_BYTES if ids else trial_bytes
             ids = None
-            if debt <= 0:
+            if self._affords(total - int(offsets[start])):
+                stop = block_end(min(most, self._budget.affordable_bytes))
                 with self._lock:
                     ids = self._encode_cached(texts.utf8.slice(start, stop), n_threads)
                 if ids is None:
-                    continue  # now in debt, so this block and the next go in one call
+                    stop = max(stop, block_end(TRIAL_RATIO * (trial_bytes + 1)))
             done += ids or [self._engine(texts.slice(start, stop))]
-            earned = int(offsets[stop] - offsets[start]) / PATIENCE
-            self._credit = min(self._credit + earned, MIN_BLOCK_BYTES)
             start = stop
         return Ragged.concat(done, n_threads)
 
     def _encode_cached(self, block: Ragged, n_threads: int | None) -> list[Ragged] | None:
         found = self._look_up(block, n_threads)
-        self._price = 0
-        if any(part.missing.count for part in found):
-            missing = found[0].missing
-            for part in found[1:]:
-                missing.add_all(*part.missing.keys())
-            size = len(block.values)
-            loss = missing.text_size + CHUNK_COST * missing.count + (2 * LOOKUP_COST - 1) * size
-            if loss > self._credit:
-                self._credit -= LOOKUP_COST * size
-                self._price = min(loss, MIN_BLOCK_BYTES)
-                return None
-            self._credit -= max(loss, 0)
-            chunks = Ragged(*missing.keys())
-            ids = self._encode_new(chunks)
-            self._table.add(chunks.offsets, chunks.values, ids.offsets, ids.values)
+        missing = _merged(found)
+        if not self._budget.accepts(len(block.values), missing.count, missing.text_size):
+            return None
+        if missing.count:
+            self._learn(missing, partial(self._encode_new, n_threads=n_threads))
             found = self._look_up(block, n_threads)
             if self._table.nbytes > MAX_BYTES:
                 self._table = ChunkTable()
@@ -140,17 +130,24 @@ class ChunkCache:
                     return _Lookup(Ragged(id_offsets, ids[: id_offsets[-1]]), missing)
                 room = int(id_offsets[-1])
 
-        grain = max(len(block.values) // (4 * thread_count(n_threads)), MIN_TASK_BYTES)
+        grain = max(len(block.values) // (2 * thread_count(n_threads)), MIN_TASK_BYTES)
         return run_over_rows(look_up, block.offsets, grain, n_threads)
 
-    def _encode_new(self, chunks: Ragged) -> Ragged:
-        """Of new chunks such as `whale,` and `whale.`, the engine need see the word only once."""
+    def _learn(self, missing: KeyTable, encode: Callable[[Ragged], Ragged]) -> None:
+        chunks = Ragged(*missing.keys())
+        ids = encode(chunks)
+        self._table.add(chunks.offsets, chunks.values, ids.offsets, ids.values)
+
+    def _encode_new(self, chunks: Ragged, n_threads: int | None) -> Ragged:
+        """Of chunks such as `whale,` and `whale.`, the engine need see the word only once."""
         if not self._rule.cuts_at_punctuation:
             return self._encode_chunks(chunks)
         bounds, firsts = split_at_signs(chunks.offsets, chunks.values, PUNCTUATION)
-        distinct = KeyTable()
-        numbers = distinct.add_all(bounds, chunks.values)
-        ids = self._encode_chunks(Ragged(*distinct.keys())).take(numbers)
+        parts = Ragged(bounds, chunks.values)
+        missing = _merged(self._look_up(parts, n_threads))
+        if missing.count:
+            self._learn(missing, self._encode_chunks)
+        ids = Ragged.concat([part.ids for part in self._look_up(parts, n_threads)])
         return Ragged(ids.offsets[firsts], ids.values)
 
     def _encode_chunks(self, chunks: Ragged) -> Ragged:
@@ -176,6 +173,14 @@ class ChunkCache:
             if len(ends) == len(chunks):
                 return Ragged(np.append(0, ends - np.arange(len(ends))), ids[~is_end])
         return self._engine(chunks)
+
+
+def _merged(found: list[_Lookup]) -> KeyTable:
+    missing = found[0].missing
+    for part in found[1:]:
+        if part.missing.count:
+            missing.add_all(*part.missing.keys())
+    return missing
 
 
 def _join(chunks: Ragged, separator: str) -> Texts:

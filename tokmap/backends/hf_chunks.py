@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from tokmap.backends.hf_engine import is_new_generation
 from tokmap.backends.hf_pipeline import Pipeline, Step, pattern_of, prepend_scheme
 from tokmap.backends.protocol import PUNCTUATION, ChunkRule
 from tokmap.backends.spelling import Spelling
@@ -76,7 +77,18 @@ def find_chunk_rule(
             for id_, token in sorted(added.items(), key=lambda item: len(item[1]["content"]))
             if id_ != spelling.unknown_id and _separates(token, pipeline)
         },
+        engine_costs=_engine_costs(pipeline, cuts),
     )
+
+
+def _engine_costs(pipeline: Pipeline, splits: bool) -> tuple[float, float]:
+    if not is_new_generation():
+        return 150, 900 if splits else 3000
+    if pipeline.model["type"] == "Unigram":
+        return 100, 600
+    if pipeline.is_byte_level and not pipeline.model.get("end_of_word_suffix"):
+        return 16, 100
+    return 55, 200 if splits else 600
 
 
 def _is_local(normalizer: Step, pipeline: Pipeline) -> bool:

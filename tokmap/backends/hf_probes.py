@@ -94,7 +94,11 @@ class PretokenProbe:
             if self.chunk_rule and with_added and not split_special_tokens:
                 ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
                 separators = {content: ids[content] for content in self.chunk_rule.separators}
-                cache = ChunkCache(encode, self.chunk_rule._replace(separators=separators))
+                # A probe gives an id for every byte, which is slow.
+                byte_cost, chunk_cost = self.chunk_rule.engine_costs
+                costs = 2 * byte_cost, chunk_cost
+                rule = self.chunk_rule._replace(separators=separators, engine_costs=costs)
+                cache = ChunkCache(encode, rule)
                 self._engines[key] = partial(cache.encode, n_threads=None)
             else:
                 self._engines[key] = encode

@@ -61,6 +61,8 @@ class ChunkRule(NamedTuple):
     cuts_at_punctuation: bool
     # Added tokens, with their ids, that keep the chunks in one string apart.
     separators: dict[str, int]
+    # The engine's nanoseconds on two cores: for a byte, and more for a chunk that comes alone.
+    engine_costs: tuple[float, float]
 
 
 class Backend(Protocol):
