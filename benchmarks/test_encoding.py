@@ -43,7 +43,7 @@ def test_fresh_tokenizer(race, name, language):
         peer(name, texts),
         setup=partial(fresh, name),
         target=target if language == "en" else None,
-        rounds=3,
+        rounds=5 if language == "en" else 3,
     )
 
 
@@ -57,7 +57,7 @@ def test_second_pass(race, name, language):
         peer(name, texts),
         beside={"tokmap, ids only": lambda: tokenizer.encode_batch(texts).ids},
         target=40 if OLD_ENGINE and language == "en" else None,
-        rounds=3,
+        rounds=5 if language == "en" else 3,
     )
 
 

@@ -187,7 +187,7 @@ def test_one_short_sentence_200_times(race, kind):
         pool, peers = tokmap.pool, forms.for_hidden_states(values)
     ours = functools.partial(pool, values, words_of(batch))
     peers = {name: repeated(peer) for name, peer in agreeing(ours, peers).items()}
-    race(repeated(ours), peers, target=1)
+    race(repeated(ours), peers, target=1, rounds=25)
 
 
 def test_ten_times_the_rows(race):

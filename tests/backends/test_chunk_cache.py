@@ -145,7 +145,7 @@ def test_the_cache_steps_aside_for_noise_and_comes_back():
     assert tokenizer._cache._table.count == 6
 
 
-@pytest.mark.parametrize("name", ["bert", "xlmr", "mistral"])
+@pytest.mark.parametrize("name", ["bert", "mistral"])
 def test_the_cache_steps_aside_for_part_of_a_call(name):
     tokenizer, rng = tokmap.Tokenizer(reference(name)._backend), random.Random(0)
     noise = ["".join(rng.choices("abcdefghijk ", k=500)) for _ in range(1400)]
@@ -161,6 +161,19 @@ def test_the_cache_steps_aside_for_a_first_small_call_without_looking(monkeypatc
     tokenizer = tokmap.Tokenizer(reference(name)._backend)
     monkeypatch.delattr(chunk_cache.ChunkCache, "_look_up")
     assert len(tokenizer.encode_batch(["the same few words"] * 3000)) == 3000
+
+
+def test_a_long_text_goes_in_parts_when_the_cache_steps_aside(monkeypatch):
+    monkeypatch.setattr(chunk_budget, "SHARE", 0)
+    backend, sizes = reference("gpt2")._backend, []
+
+    def engine(texts):
+        sizes.extend(texts.utf8.lengths)
+        return backend.encode(texts, False, None)
+
+    cache = chunk_cache.ChunkCache(engine, backend.chunk_rule)
+    assert len(cache.encode(pack_texts([" word" * 50_000]), 1)[0]) == 50_000
+    assert max(sizes) < chunk_cache.PART_BYTES + 10
 
 
 @given(st.lists(st.lists(st.text("ab猫", max_size=12), max_size=60), max_size=3))

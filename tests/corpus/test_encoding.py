@@ -60,7 +60,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path):
     book, out = write_lines(tmp_path / "book.txt", small.lines(600)), tmp_path / "out"
     (tmp_path / "small.json").write_text(small.definition())
     code = (
-        "import sys, tokmap; tokmap.corpus.parts.PART_BYTES = 400;"
+        "import sys, tokmap.corpus.parts; tokmap.corpus.parts.PART_BYTES = 400;"
         "tokmap.encode_corpus(*sys.argv[1:])"
     )
     for shards in (3, 25):

@@ -222,6 +222,17 @@ def test_torch_transforms_see_through_pooling(torch, groups, attention):
         assert_equal(pooled(values.requires_grad_()), expected)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace` is")
+def test_a_trace_records_pooling_and_not_its_result(torch, groups, attention):
+    def pooled(values):
+        return tokmap.pool(
+            tokmap.pool_attention(values, groups)[..., :1, :1] * values, groups, axis=2
+        )
+
+    traced = torch.jit.trace(pooled, torch.tensor(attention))
+    assert_equal(traced(torch.tensor(2 * attention)), pooled(2 * attention))
+
+
 def test_autograd_notices_a_write_to_out(torch, groups, attention):
     out = tokmap.pool_attention(torch.tensor(attention), groups)
     loss = (torch.ones_like(out, requires_grad=True) * out).sum()

@@ -101,8 +101,8 @@ cdef struct Queue:
 cdef struct Worker:
     const Layout* layout
     void* incoming  # a row on its way in
-    void* result  # a row of the target
-    void* blank  # a row of `fill`
+    void* outgoing  # a row on its way out
+    void* result  # a row of the target, while its tokens pass through the tile
     uint16_t* halves  # a strided row, on its way to or from float32
     Range used_rows  # those that this text's groups read
     Ahead ahead
@@ -374,10 +374,12 @@ cdef inline void pool_line(
     if layout.column_groups.offsets == NULL or members.start == members.stop:
         while column < layout.columns.size:
             count = min(<Py_ssize_t>CHUNK, layout.columns.size - column)
-            values = <real*>worker.blank
-            if members.start < members.stop:
+            buffer = <real*>target + column if layout.writes_in_place else <real*>worker.outgoing
+            if members.start == members.stop:
+                set_all(buffer, fill, count)
+                values = buffer
+            else:
                 row = matrix + column * layout.columns.source_stride
-                buffer = <real*>target + column if layout.writes_in_place else <real*>worker.result
                 values = fold_rows(worker, row, members, buffer, count)
                 if layout.rows_adjoin:
                     look_ahead(worker, row_at(layout, row, members.stop - 1))
@@ -443,10 +445,9 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
     memset(worker, 0, sizeof(Worker))
     worker.layout, worker.lane_stride = layout, row
     worker.incoming = carve(&memory, row)
+    worker.outgoing = carve(&memory, row)
     worker.result = carve(&memory, row)
-    worker.blank = carve(&memory, row)
     worker.halves = <uint16_t*>carve(&memory, row)
-    set_all(<real*>worker.blank, fill, min(<Py_ssize_t>CHUNK, width))
     if tiled:
         worker.tile = carve(&memory, LANES * row)
         worker.folded = carve(&memory, LANES * row)

@@ -51,15 +51,17 @@ cdef object ndarray = np.ndarray, new_array = np.empty
 cdef dict modules = sys.modules
 cdef dict REDUCER_OF = {name: number for number, name in enumerate(REDUCERS)}
 cdef dict FORMAT_OF = {np.dtype(FORMATS[each]): each for each in (FLOAT16, FLOAT32, FLOAT64)}
-cdef object Tensor = None
+cdef object Tensor = None, is_tracing
 cdef dict forward_ad
 cdef const Exchange* exchange = NULL
 
 
 cdef bint is_plain_tensor(values) except -1:
-    global Tensor, forward_ad, exchange
+    global Tensor, is_tracing, forward_ad, exchange
     if Tensor is None and type(values) is getattr(modules.get("torch"), "Tensor", None):
-        forward_ad = vars(modules["torch"].autograd.forward_ad)
+        torch = modules["torch"]
+        is_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)  # without its wrapper
+        forward_ad = vars(torch.autograd.forward_ad)
         capsule = getattr(type(values), "__dlpack_c_exchange_api__", None)
         if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
             exchange = <const Exchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
@@ -70,6 +72,7 @@ cdef bint is_plain_tensor(values) except -1:
         and exchange.version[0] == MAJOR_VERSION
         and exchange.look_at != NULL
         and forward_ad.get("_current_level", 0) < 0  # so no tensor has a tangent
+        and not is_tracing()
         and not values.requires_grad
         and not values.is_neg()
     )

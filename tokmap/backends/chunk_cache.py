@@ -44,7 +44,8 @@ class ChunkCache:
 
     def encode(self, texts: Texts, n_threads: int | None) -> Ragged:
         size = len(texts.utf8.values)
-        if not (self._budget.admits(size) and self._affords(size)):
+        # A long text is cut into parts even if the cache then steps aside.
+        if not (self._budget.admits(size) and self._affords(size)) and size <= PART_BYTES:
             return self._engine(texts)
         if self._process != os.getpid():
             # A thread that held the lock at the fork is gone, and may have left its work half done.

@@ -56,13 +56,15 @@ def host_view(array: Any, format: str) -> Array | None:
     torch = sys.modules["torch"]
     if (
         not array.is_cpu
+        or torch.jit.is_tracing()
         or (array.requires_grad and torch.is_grad_enabled())
         or torch.autograd.forward_ad.unpack_dual(array).tangent is not None
     ):
         return None
     try:
         # Under functionalize a tensor's storage has no address, yet `numpy()` would read it.
-        if array.data_ptr() == array.storage_offset() * array.itemsize and array.numel():
+        is_plain = type(array) is torch.Tensor and array.numel()
+        if is_plain and array.data_ptr() == array.storage_offset() * array.itemsize:
             return None
         view: Array = (array.view(torch.int16) if format == "bfloat16" else array).numpy()
     except RuntimeError:  # it has no memory of its own, as under vmap

@@ -16,6 +16,7 @@ from tokmap.pooling.plan import Plan
 
 NUMBERS = (int, float, np.integer, np.floating)
 LAYERS = (tuple, list)
+GROUPS = (Groups, Batch)
 
 # A batch that stands for its words is pooled layer after layer, so its plan is kept.
 _WORD_PLANS: "weakref.WeakKeyDictionary[Batch, Plan]" = weakref.WeakKeyDictionary()

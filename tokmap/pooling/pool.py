@@ -20,6 +20,7 @@ from tokmap.pooling.arrays import (
     host_view,
 )
 from tokmap.pooling.checks import (
+    GROUPS,
     LAYERS,
     check_axis,
     check_fill,
@@ -58,16 +59,18 @@ def pool(
     Returns:
         An array of the same library, dtype and device as `values`.
     """
-    plan = plan_of(groups, "groups")
-    if n_threads is not None:
-        thread_count(n_threads)
-    small: Values | None = pool_small(values, fill, axis, plan, reduce) if out is None else None
-    if small is not None:
-        return small
+    if out is None and n_threads is None and isinstance(groups, GROUPS):
+        plan = groups._plan if type(groups) is Groups else plan_of(groups, "groups")
+        small: Values | None = pool_small(values, fill, axis, plan, reduce)
+        if small is not None:
+            return small
     array: Any = values
     format = float_format("values", array)
+    plan = plan_of(groups, "groups")
     check_choice("reduce", reduce, REDUCERS)
     fill = check_fill(fill)
+    if n_threads is not None:
+        thread_count(n_threads)
     source = host_view(array, format)
     shape = tuple(array.shape) if source is None else source.shape
     axis = check_axis(axis, shape)
@@ -122,23 +125,22 @@ def pool_attention(
     Returns:
         An array of the same library, dtype and device as `attention`.
     """
-    queries = plan_of(groups, "groups")
-    keys = queries if key_groups is None else plan_of(key_groups, "key_groups")
-    if n_threads is not None:
-        thread_count(n_threads)
-    if out is None:
-        small: Values | None = pool_small(
-            attention, fill, -2, queries, query, keys, key, renormalize
-        )
+    if out is None and n_threads is None and key_groups is None and isinstance(groups, GROUPS):
+        plan = plan_of(groups, "groups")
+        small: Values | None = pool_small(attention, fill, -2, plan, query, plan, key, renormalize)
         if small is not None:
             return small
     is_layered = isinstance(attention, LAYERS)
     layers = check_layers(attention)
     first = layers[0]
     format = float_format("attention", first)
+    queries = plan_of(groups, "groups")
+    keys = queries if key_groups is None else plan_of(key_groups, "key_groups")
     check_choice("query", query, REDUCERS)
     check_choice("key", key, REDUCERS)
     fill = check_fill(fill)
+    if n_threads is not None:
+        thread_count(n_threads)
     shape = tuple(first.shape)
     if len(shape) < 3:
         raise InputError(f"attention has shape {shape}, but must be (rows, ..., queries, keys)")
