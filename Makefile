@@ -41,7 +41,7 @@ KERNEL_FILTER := not (corpora or no_real_batch or test_loading.py or test_attent
 # Python is not built with ASan, so its runtime is preloaded, with the C++ one that it intercepts.
 ASAN_RUNTIME = $(foreach name,libasan.so libstdc++.so.6,$(shell $(CC) -print-file-name=$(name)))
 UNDER_ASAN := PYTHONSAFEPATH=1 RUST_BACKTRACE=0 \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2:quarantine_size_mb=32
 
 build-sanitized: .venv/installed
 	TOKMAP_SANITIZE=1 $(BIN)/python setup.py -q build \
