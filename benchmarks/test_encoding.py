@@ -1,5 +1,6 @@
 """Texts to ids, spans and words. Run under both generations of `tokenizers`."""
 
+import os
 import random
 import string
 import subprocess
@@ -97,6 +98,8 @@ def in_calls_of(rows, texts):
     return [texts[start : start + rows] for start in range(0, len(texts), rows)]
 
 
+# On a shared machine, nine rounds leave about 5% of noise.
+BURDEN_ROUNDS = int(os.environ.get("TOKMAP_BENCH_ROUNDS", 9))
 CALLS = {
     "random": lambda: [random_texts()],
     "multi": lambda: [corpus("multi")[::3]],
@@ -119,7 +122,8 @@ def test_cache_is_never_a_burden(race, name, kind):
 
     encode(cache=False)
     peers = {"cache=False": partial(encode, False)}
-    race(partial(encode, True), peers, target=round(1 / 1.1, 2), rounds=9, paired=True)
+    target = round(1 / 1.1, 2)
+    race(partial(encode, True), peers, target=target, rounds=BURDEN_ROUNDS, paired=True)
 
 
 @pytest.mark.parametrize("columns", ["ids", "all"])

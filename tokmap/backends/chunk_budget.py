@@ -3,6 +3,11 @@
 Times are nanoseconds on two cores, estimated from sizes, so no choice depends on a clock.
 """
 
+import numpy as np
+
+from tokmap.backends.protocol import EngineCosts
+from tokmap.text.ragged import Array
+
 # Of the time that the engine would take, the share that the cache may lose.
 SHARE = 0.05
 # What one call may leave for later ones to lose.
@@ -14,20 +19,28 @@ LOOKUP, LOOKUP_BYTE, MISS = 80e3, 3, 200
 LESSON, LESSON_CHUNK = 400e3, 700
 # Random words are about this long.
 WORST_CHUNK_BYTES = 8
+SAMPLE_BYTES = 512
 
 
 class Budget:
     """Credit comes from a share of all text, and from what the cache saves. Nothing is borrowed."""
 
-    def __init__(self, byte_cost: float, chunk_cost: float) -> None:
-        self._byte_cost, self._chunk_cost = byte_cost, chunk_cost
-        # After a refusal, the credit that would have been needed.
+    def __init__(self, costs: EngineCosts) -> None:
+        self._costs, self._byte_cost = costs, costs.ascii_byte
+        # The price is the credit that the last refused block would have needed.
         self._credit = self._price = 0.0
 
-    def admits(self, size: int) -> bool:
-        """Whether to begin a call of this many bytes in the cache. It earns its share here."""
+    def admits(self, utf8: Array) -> bool:
+        """Whether a call on these bytes may begin in the cache. It earns its share here."""
+        size, (ascii_byte, other_byte, _) = len(utf8), self._costs
+        is_worth_it = size * (ascii_byte - LOOKUP_BYTE) > LOOKUP
+        self._byte_cost = other_byte
+        if is_worth_it and ascii_byte != other_byte:
+            sample = utf8[:: size // SAMPLE_BYTES + 1]
+            ascii_share = int(np.count_nonzero(sample < 0x80)) / len(sample)
+            self._byte_cost += ascii_share * (ascii_byte - other_byte)
         self._credit = min(self._credit, MAX_CREDIT) + SHARE * self._byte_cost * size
-        return size * (self._byte_cost - LOOKUP_BYTE) > LOOKUP
+        return is_worth_it
 
     @property
     def affordable_bytes(self) -> float:
@@ -42,7 +55,7 @@ class Budget:
         spent = lookup + MISS * new_chunks
         loss = spent - self._byte_cost * size
         if new_chunks:
-            encoding = self._byte_cost * new_bytes + self._chunk_cost * new_chunks
+            encoding = self._byte_cost * new_bytes + self._costs.chunk * new_chunks
             loss += LESSON + LESSON_CHUNK * new_chunks + encoding + lookup
         is_accepted = loss <= max(self._credit, spent)
         self._credit -= loss if is_accepted else spent

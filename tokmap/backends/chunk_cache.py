@@ -40,12 +40,13 @@ class ChunkCache:
     def __init__(self, engine: Callable[[Texts], Ragged], rule: ChunkRule) -> None:
         self._engine, self._rule, self._cutter = engine, rule, Cutter(rule)
         self._table, self._lock, self._process = ChunkTable(), threading.Lock(), os.getpid()
-        self._budget = Budget(*rule.engine_costs)
+        self._budget = Budget(rule.engine_costs)
 
     def encode(self, texts: Texts, n_threads: int | None) -> Ragged:
         size = len(texts.utf8.values)
+        may_try = self._budget.admits(texts.utf8.values) and self._affords(size)
         # A long text is cut into parts even if the cache then steps aside.
-        if not (self._budget.admits(size) and self._affords(size)) and size <= PART_BYTES:
+        if not may_try and size <= PART_BYTES:
             return self._engine(texts)
         if self._process != os.getpid():
             # A thread that held the lock at the fork is gone, and may have left its work half done.

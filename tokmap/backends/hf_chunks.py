@@ -6,7 +6,7 @@ import numpy as np
 
 from tokmap.backends.hf_engine import is_new_generation
 from tokmap.backends.hf_pipeline import Pipeline, Step, pattern_of, prepend_scheme
-from tokmap.backends.protocol import PUNCTUATION, ChunkRule
+from tokmap.backends.protocol import PUNCTUATION, ChunkRule, EngineCosts
 from tokmap.backends.spelling import Spelling
 from tokmap.text.ragged import rows_of
 from tokmap.text.vocabulary import ADDED
@@ -81,14 +81,14 @@ def find_chunk_rule(
     )
 
 
-def _engine_costs(pipeline: Pipeline, splits: bool) -> tuple[float, float]:
+def _engine_costs(pipeline: Pipeline, splits: bool) -> EngineCosts:
     if not is_new_generation():
-        return 150, 900 if splits else 3000
+        return EngineCosts(150, 150, 900 if splits else 3000)
     if pipeline.model["type"] == "Unigram":
-        return 100, 600
+        return EngineCosts(100, 100, 600)
     if pipeline.is_byte_level and not pipeline.model.get("end_of_word_suffix"):
-        return 16, 100
-    return 55, 200 if splits else 600
+        return EngineCosts(16, 16, 100)
+    return EngineCosts(55, 10, 200 if splits else 600)
 
 
 def _is_local(normalizer: Step, pipeline: Pipeline) -> bool:

@@ -15,7 +15,7 @@ from tokmap._errors import InputError
 from tokmap.backends.chunk_cache import ChunkCache
 from tokmap.backends.hf_engine import Engine, as_written_by_engine, is_new_generation
 from tokmap.backends.hf_pipeline import Pipeline, Step
-from tokmap.backends.protocol import FIRST, SECOND, ChunkRule, Pretokens, Template
+from tokmap.backends.protocol import FIRST, SECOND, ChunkRule, EngineCosts, Pretokens, Template
 from tokmap.text.ragged import Ragged, offsets_of
 from tokmap.text.texts import Texts
 
@@ -95,8 +95,8 @@ class PretokenProbe:
                 ids = {token["content"]: token["id"] for token in definition["added_tokens"]}
                 separators = {content: ids[content] for content in self.chunk_rule.separators}
                 # A probe gives an id for every byte, which is slow.
-                byte_cost, chunk_cost = self.chunk_rule.engine_costs
-                costs = 2 * byte_cost, chunk_cost
+                ascii_byte, other_byte, chunk = self.chunk_rule.engine_costs
+                costs = EngineCosts(2 * ascii_byte, 2 * other_byte, chunk)
                 rule = self.chunk_rule._replace(separators=separators, engine_costs=costs)
                 cache = ChunkCache(encode, rule)
                 self._engines[key] = partial(cache.encode, n_threads=None)

@@ -45,6 +45,15 @@ Pretokenizer = Callable[[Texts, bool], Pretokens]
 PUNCTUATION = ",.;:!?)\"'-–—’”"
 
 
+class EngineCosts(NamedTuple):
+    """An engine's nanoseconds on two cores, on the low side."""
+
+    ascii_byte: float
+    other_byte: float
+    # What a chunk takes beyond its bytes when it comes alone.
+    chunk: float
+
+
 class ChunkRule(NamedTuple):
     """The spaces at which a text may be cut without changing its ids."""
 
@@ -61,8 +70,7 @@ class ChunkRule(NamedTuple):
     cuts_at_punctuation: bool
     # Added tokens, with their ids, that keep the chunks in one string apart.
     separators: dict[str, int]
-    # The engine's nanoseconds on two cores: for a byte, and more for a chunk that comes alone.
-    engine_costs: tuple[float, float]
+    engine_costs: EngineCosts
 
 
 class Backend(Protocol):
