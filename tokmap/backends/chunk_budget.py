@@ -14,9 +14,9 @@ SHARE = 0.05
 MAX_CREDIT = 20e6
 
 # Looking a block up: for the block, for each byte, and for each distinct chunk that is not known.
-LOOKUP, LOOKUP_BYTE, MISS = 80e3, 3, 200
+LOOKUP, LOOKUP_BYTE, MISS = 130e3, 3, 200
 # Learning those chunks: for the block, and for each chunk, beside the engine's own work.
-LESSON, LESSON_CHUNK = 400e3, 700
+LESSON, LESSON_CHUNK = 700e3, 700
 # Random words are about this long.
 WORST_CHUNK_BYTES = 8
 SAMPLE_BYTES = 512
