@@ -222,7 +222,7 @@ def test_torch_transforms_see_through_pooling(torch, groups, attention):
         assert_equal(pooled(values.requires_grad_()), expected)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace` is")
+@pytest.mark.filterwarnings("ignore:.*trace to be incorrect", "ignore:`torch.jit.trace` is")
 def test_a_trace_records_pooling_and_not_its_result(torch, groups, attention):
     def pooled(values):
         return tokmap.pool(
