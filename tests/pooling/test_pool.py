@@ -222,7 +222,7 @@ def test_torch_transforms_see_through_pooling(torch, groups, attention):
         assert_equal(pooled(values.requires_grad_()), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*trace to be incorrect", "ignore:`torch.jit.trace` is")
+@pytest.mark.filterwarnings("ignore:.*trace to be incorrect", "ignore:`torch.jit.trace")
 def test_a_trace_records_pooling_and_not_its_result(torch, groups, attention):
     def pooled(values):
         return tokmap.pool(
@@ -231,6 +231,35 @@ def test_a_trace_records_pooling_and_not_its_result(torch, groups, attention):
 
     traced = torch.jit.trace(pooled, torch.tensor(attention))
     assert_equal(traced(torch.tensor(2 * attention)), pooled(2 * attention))
+
+
+@pytest.mark.filterwarnings("ignore:.*trace to be incorrect", "ignore:`torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:torch.tensor results are registered as constants")
+@pytest.mark.parametrize("is_used", [False, True], ids=["new groups", "used groups"])
+@pytest.mark.parametrize("transform", ["trace", "functionalize", "export", "make_fx", "vjp"])
+def test_a_transform_leaves_groups_fit_for_later_calls(torch, batch, attention, transform, is_used):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def smooth(values, groups):
+        return tokmap.unpool(tokmap.pool(values, groups, axis=2), groups, axis=2)
+
+    class Smooth(torch.nn.Module):
+        def forward(self, values):
+            return smooth(values, groups)
+
+    groups, module, example = batch.groups(), Smooth(), torch.tensor(-attention)
+    expected = smooth(attention, batch.groups())
+    if is_used:
+        module(torch.tensor(attention, requires_grad=True))
+    transformed = {
+        "trace": lambda: torch.jit.trace(module, example),
+        "functionalize": lambda: torch.func.functionalize(module),
+        "export": lambda: torch.export.export(module, (example,)).module(),
+        "make_fx": lambda: make_fx(module, tracing_mode="fake")(example),
+        "vjp": lambda: lambda values: torch.func.vjp(module, values)[0],
+    }[transform]()
+    assert_equal(transformed(torch.tensor(attention)), expected)
+    assert_equal(module(torch.tensor(attention, requires_grad=True)), expected)
 
 
 def test_autograd_notices_a_write_to_out(torch, groups, attention):

@@ -4,7 +4,8 @@ Most groups are one token, so each group's first token is gathered, and only the
 scattered onto it. No size depends on a tensor's values, so nothing waits for the device.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from tokmap.pooling.plan import Plan
 from tokmap.text.ragged import Array, owners
+
+Made = TypeVar("Made")
 
 
 class Tables(NamedTuple):
@@ -29,14 +32,27 @@ class Tables(NamedTuple):
     other_weights: Tensor | None
 
 
-def tables_for(plan: Plan, values: Tensor) -> Tables:
-    key = values.device, sum_dtype(values)
-    if key not in plan.on_devices:
+def is_recording() -> bool:
+    """Whether a tensor made now would belong to a trace or a transform, and die with it."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    probe = torch.empty(1, device="cpu")
+    try:
+        return type(probe) is not Tensor or probe.data_ptr() == 0
+    except RuntimeError:  # it has no memory of its own
+        return True
+
+
+def kept_with(plan: Plan, make: Callable[..., Made], *arguments: object) -> Made:
+    """`make(plan, *arguments)`, sent to its device once for all ordinary calls."""
+    if not torch.compiler.is_dynamo_compiling() and is_recording():
+        return make(plan, *arguments)
+    if arguments not in plan.on_devices:
         # Tables made in inference mode could not serve a later call with gradients.
         with torch.inference_mode(False):
-            plan.on_devices[key] = make_tables(plan, *key)
-    tables: Tables = plan.on_devices[key]
-    return tables
+            plan.on_devices[arguments] = make(plan, *arguments)
+    made: Made = plan.on_devices[arguments]
+    return made
 
 
 def sum_dtype(values: Tensor) -> torch.dtype:
@@ -126,7 +142,7 @@ def pick(values: Tensor, tables: Tables, reducer: str, axis: int) -> Tensor:
 
 def reduce_axis(values: Tensor, plan: Plan, reducer: str, axis: int) -> tuple[Tensor, Tensor]:
     """The reduction, with any value in empty groups, and a mask of those."""
-    tables = tables_for(plan, values)
+    tables = kept_with(plan, make_tables, values.device, sum_dtype(values))
     if values.shape[axis] == 0:  # empty groups still need a position to read
         values = values.sum(axis, keepdim=True)
     if reducer in ("sum", "mean"):
@@ -164,12 +180,13 @@ def pool_attention(
     return result.masked_fill(is_empty, fill).to(attention.dtype)
 
 
+def make_token_groups(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor]:
+    groups = torch.tensor(plan.token_groups, device=device)
+    return groups.clamp(min=0), groups < 0
+
+
 def unpool(values: Tensor, plan: Plan, axis: int, fill: float) -> Tensor:
-    if values.device not in plan.on_devices:
-        with torch.inference_mode(False):
-            groups = torch.tensor(plan.token_groups, device=values.device)
-            plan.on_devices[values.device] = groups.clamp(min=0), groups < 0
-    groups, in_no_group = plan.on_devices[values.device]
+    groups, in_no_group = kept_with(plan, make_token_groups, values.device)
     if values.shape[axis] == 0:
         values = values.sum(axis, keepdim=True, dtype=values.dtype)
     return take(values, groups, axis).masked_fill(along(in_no_group, values, axis), fill)
