@@ -173,6 +173,13 @@ cdef class Job:
         layout.writes_in_place = (
             layout.format >= FLOAT32 and layout.target_is_dense and not layout.streams
         )
+        layout.narrows_in_place = (
+            layout.avx512 and layout.format < FLOAT32 and layout.target_is_dense
+            and not (layout.renormalize or layout.columns_first)
+        )
+        layout.sums_rows_at_once = (
+            layout.avx512 and layout.source_is_dense and layout.row_groups.reducer <= MEAN
+        )
         self.lines = self.target.len // self.target.itemsize // layout.columns.size
         self.elements = max(self.source.len, self.target.len) // self.target.itemsize
         self.grain = LINES_PER_TILE if layout.column_groups.offsets else 1

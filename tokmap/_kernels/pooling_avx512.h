@@ -1,4 +1,4 @@
-/* Sums over columns with AVX-512, whose permutes fetch a token of each of 16 groups at once. */
+/* Sums over rows and columns with AVX-512, whose permutes fetch a token of 16 groups at once. */
 #ifndef TOKMAP_POOLING_AVX512_H
 #define TOKMAP_POOLING_AVX512_H
 
@@ -53,6 +53,66 @@ AVX512 __m512 avx512_load(Format format, const void *row, ptrdiff_t column, __mm
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
 }
 
+AVX512 void avx512_store(Format format, void *row, ptrdiff_t column, __mmask16 mask, __m512 values) {
+    __m256i halves;
+    if (format == FLOAT32) {
+        _mm512_mask_storeu_ps((float *)row + column, mask, values);
+        return;
+    }
+    if (format == FLOAT16) {
+        halves = _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+    } else { /* as in avx2_round_bfloat */
+        __m512i bits = _mm512_castps_si512(values);
+        __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+        bits = _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7FFF)));
+        halves = _mm512_cvtepi32_epi16(_mm512_srli_epi32(bits, 16));
+    }
+    _mm256_mask_storeu_epi16((uint16_t *)row + column, mask, halves);
+}
+
+/* Compiles the statement once for each format, which it knows as `FORMAT`. */
+#define IN_FORMAT(format, statement)                                        \
+    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }     \
+    else if (format == FLOAT16) { const Format FORMAT = FLOAT16; statement } \
+    else { const Format FORMAT = BFLOAT16; statement }
+
+/* Sets `row[start:stop]`. */
+AVX512 void avx512_fill(Format format, void *row, ptrdiff_t start, ptrdiff_t stop, float fill) {
+    const __m512 values = _mm512_set1_ps(fill);
+    IN_FORMAT(format, {
+        for (; stop - start > 16; start += 16) avx512_store(FORMAT, row, start, 0xFFFF, values);
+        avx512_store(FORMAT, row, start, (__mmask16)((1u << (stop - start)) - 1), values);
+    })
+}
+
+#define EACH_PART(statement)                                                                \
+    { enum { k = 0 }; statement; } { enum { k = 1 }; statement; }                           \
+    { enum { k = 2 }; statement; } { enum { k = 3 }; statement; }
+
+/* The weighted sum of two or more rows in one pass, rounded as the steps of avx2_step are. */
+AVX512 void avx512_sum_rows(
+    Format format, const char *matrix, ptrdiff_t stride, const int64_t *rows, const double *weights,
+    ptrdiff_t row_count, float divisor, float *result, ptrdiff_t count, Ahead *ahead) {
+    Ahead cursor = *ahead;
+#define PART(k) (__mmask16)(wanted >> 16 * k)
+#define WEIGHTED(i, k) _mm512_mul_ps(_mm512_set1_ps((float)weights[i]), \
+    avx512_load(FORMAT, matrix + rows[i] * stride, column + 16 * k, PART(k)))
+    IN_FORMAT(format, for (ptrdiff_t column = 0; column < count; column += 64) {
+        const uint64_t wanted = count - column < 64 ? ((uint64_t)1 << (count - column)) - 1 : UINT64_MAX;
+        __m512 sums[4];
+        avx2_prefetch(&cursor, FORMAT == FLOAT32 ? 4 : 2);
+        EACH_PART(sums[k] = WEIGHTED(0, k))
+        for (ptrdiff_t i = 1; i < row_count; i++) {
+            EACH_PART(sums[k] = _mm512_add_ps(sums[k], WEIGHTED(i, k)))
+        }
+        if (divisor != 1) { EACH_PART(sums[k] = _mm512_div_ps(sums[k], _mm512_set1_ps(divisor))) }
+        EACH_PART(_mm512_mask_storeu_ps(result + column + 16 * k, PART(k), sums[k]))
+    })
+#undef PART
+#undef WEIGHTED
+    *ahead = cursor;
+}
+
 /* Written out, so that every compiler keeps the eight rows in registers. */
 #define EACH_ROW(statement)                                                                 \
     { enum { k = 0 }; statement; } { enum { k = 1 }; statement; } { enum { k = 2 }; statement; } \
@@ -62,20 +122,22 @@ AVX512 __m512 avx512_load(Format format, const void *row, ptrdiff_t column, __mm
 /* Reduces the columns of eight rows, adding in the same order as the other paths. */
 AVX512 void avx512_sum_blocks(
     Format format, const Block *block, ptrdiff_t block_count, const Round *round,
-    const void **rows, float **results, Ahead *ahead) {
+    const void **rows, Format result_format, void **results, Ahead *ahead) {
     Ahead cursor = *ahead;
+    uintptr_t upcoming = (uintptr_t)results[7] + 4096;
     for (; block_count; block_count--, block++) {
         const uint64_t wanted = ((uint64_t)1 << block->column_count) - 1;
         const ptrdiff_t column = block->first_column;
         __m512 low[8], high[8], sums[8];
         avx2_prefetch(&cursor, 7);
-#define LOAD(format) {                                                                      \
-    EACH_ROW(low[k] = avx512_load(format, rows[k], column, (__mmask16)wanted))              \
-    EACH_ROW(high[k] = avx512_load(format, rows[k], column + 16, (__mmask16)(wanted >> 16))) }
-        if (format == FLOAT32) LOAD(FLOAT32)
-        else if (format == FLOAT16) LOAD(FLOAT16)
-        else LOAD(BFLOAT16)
-#undef LOAD
+        if (result_format != FLOAT32) { /* the rows that will be written next */
+            EACH_PART(_mm_prefetch((const char *)(upcoming + 64 * k), _MM_HINT_T0))
+            upcoming += 256;
+        }
+        IN_FORMAT(format, {
+            EACH_ROW(low[k] = avx512_load(FORMAT, rows[k], column, (__mmask16)wanted))
+            EACH_ROW(high[k] = avx512_load(FORMAT, rows[k], column + 16, (__mmask16)(wanted >> 16)))
+        })
         __m512i columns = _mm512_loadu_si512(round->columns);
         __m512 weights = _mm512_loadu_ps(round->weights);
         __mmask16 mask = (__mmask16)round->mask;
@@ -100,13 +162,16 @@ AVX512 void avx512_sum_blocks(
             EACH_ROW(sums[k] = _mm512_div_ps(sums[k], divisors))
         }
         mask = (__mmask16)((1u << block->group_count) - 1);
-        EACH_ROW(_mm512_mask_storeu_ps(results[k] + block->first_group, mask, sums[k]))
+        const ptrdiff_t group = block->first_group;
+        IN_FORMAT(result_format, EACH_ROW(avx512_store(FORMAT, results[k], group, mask, sums[k])))
     }
     *ahead = cursor;
 }
 
 #else
 #define avx512_is_available() 0
+#define avx512_fill(...) ((void)0)
+#define avx512_sum_rows(...) ((void)0)
 #define avx512_sum_blocks(...) ((void)0)
 #endif
 #endif

@@ -28,8 +28,13 @@ cdef extern from "pooling_avx512.h" nogil:
         float divisors[BLOCK_GROUPS]
 
     bint avx512_is_available()
+    void avx512_fill(Format, void*, Py_ssize_t, Py_ssize_t, float)
+    void avx512_sum_rows(
+        Format, const char*, Py_ssize_t, const int64_t*, const double*, Py_ssize_t, float, float*,
+        Py_ssize_t, Ahead*
+    )
     void avx512_sum_blocks(
-        Format, const Block*, Py_ssize_t, const Round*, const void**, float**, Ahead*
+        Format, const Block*, Py_ssize_t, const Round*, const void**, Format, void**, Ahead*
     )
 
 

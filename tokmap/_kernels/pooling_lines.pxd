@@ -14,7 +14,9 @@ from libc.string cimport memcpy, memset
 from tokmap._kernels.pooling_blocks cimport (
     Block,
     Round,
+    avx512_fill,
     avx512_sum_blocks,
+    avx512_sum_rows,
     lay_out_blocks,
     most_rounds,
 )
@@ -80,8 +82,10 @@ cdef struct Layout:
     bint rows_adjoin  # in the source, each row ends where the next begins
     bint avx2
     bint avx512
+    bint sums_rows_at_once
     bint streams  # the target is written past the cache
     bint writes_in_place  # results need no buffer on their way to the target
+    bint narrows_in_place  # nor do halves, where AVX-512 makes the whole row
 
 
 # A row that waits for its turn in the tile.
@@ -188,16 +192,32 @@ cdef inline const real* fold_rows(
 ) noexcept nogil:
     """The reduction of a group's rows: in place where that is possible, else in `buffer`."""
     cdef const Layout* layout = worker.layout
-    cdef const real* first = read(worker, row_at(layout, matrix, members.start), buffer, count)
+    cdef const Grouping* groups = &layout.row_groups
+    cdef const real* first
     cdef const real* values
     cdef Step step
     cdef int64_t entry
+    if real is float and layout.sums_rows_at_once and members.stop - members.start > 1:
+        avx512_sum_rows(
+            layout.format,
+            matrix,
+            layout.rows.source_stride,
+            groups.positions + members.start,
+            groups.weights + members.start,
+            members.stop - members.start,
+            <float>members.divisor,
+            <float*>buffer,
+            count,
+            &worker.ahead,
+        )
+        return buffer
+    first = read(worker, row_at(layout, matrix, members.start), buffer, count)
     if members.is_copy:
         return first
     for entry in range(first_step(members), members.stop):
         values = read(worker, row_at(layout, matrix, entry), <real*>worker.incoming, count)
-        step = step_for(&layout.row_groups, members, entry, buffer, first, values)
-        take_step(layout.row_groups.reducer, layout.avx2, &step, buffer, count)
+        step = step_for(groups, members, entry, buffer, first, values)
+        take_step(groups.reducer, layout.avx2, &step, buffer, count)
     return buffer
 
 
@@ -296,7 +316,8 @@ cdef inline void reduce_columns(Worker* worker, Queue* queue, real** outputs) no
             worker.block_count,
             worker.rounds,
             queue.values,
-            <float**>outputs,
+            FLOAT32,
+            <void**>outputs,
             &worker.ahead,
         )
         return
@@ -312,12 +333,38 @@ cdef inline void reduce_columns(Worker* worker, Queue* queue, real** outputs) no
     deinterleave(layout.avx2, worker.slots, outputs, worker.group_count, &worker.ahead)
 
 
+cdef inline void reduce_into_halves(Worker* worker, Queue* queue, float fill) noexcept nogil:
+    """Reduce the columns of the waiting rows straight into the target."""
+    cdef const Layout* layout = worker.layout
+    cdef void* targets[LANES]
+    cdef Py_ssize_t k
+    for k in range(LANES):
+        targets[k] = queue.lanes[min(k, queue.count - 1)].target
+        queue.values[k] = queue.values[min(k, queue.count - 1)]
+    avx512_sum_blocks(
+        layout.format if queue == &worker.halves_in_place else FLOAT32,
+        worker.blocks,
+        worker.block_count,
+        worker.rounds,
+        queue.values,
+        layout.format,
+        targets,
+        &worker.ahead,
+    )
+    for k in range(queue.count):
+        avx512_fill(layout.format, targets[k], worker.group_count, layout.columns.size, fill)
+
+
 cdef inline void flush(Worker* worker, Queue* queue, real fill) noexcept nogil:
     """Reduce the columns of the waiting rows, and write what that completes."""
     cdef const Layout* layout = worker.layout
     cdef real* outputs[LANES]
     cdef Py_ssize_t k
     if queue.count == 0:
+        return
+    if layout.narrows_in_place and worker.block_count and not worker.empty_count:
+        reduce_into_halves(worker, queue, <float>fill)
+        queue.count = 0
         return
     for k in range(LANES):
         outputs[k] = <real*>(worker.lane_outputs + k * worker.lane_stride)
@@ -371,7 +418,9 @@ cdef inline void pool_line(
     cdef int64_t entry
     cdef Queue* queue = &worker.reals
     cdef Members members = members_of(&layout.row_groups, text, line)
-    if layout.column_groups.offsets == NULL or members.start == members.stop:
+    if layout.narrows_in_place and members.start == members.stop:
+        avx512_fill(layout.format, target, 0, layout.columns.size, <float>fill)
+    elif layout.column_groups.offsets == NULL or members.start == members.stop:
         while column < layout.columns.size:
             count = min(<Py_ssize_t>CHUNK, layout.columns.size - column)
             buffer = <real*>target + column if layout.writes_in_place else <real*>worker.outgoing
