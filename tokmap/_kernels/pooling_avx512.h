@@ -53,7 +53,8 @@ AVX512 __m512 avx512_load(Format format, const void *row, ptrdiff_t column, __mm
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16));
 }
 
-AVX512 void avx512_store(Format format, void *row, ptrdiff_t column, __mmask16 mask, __m512 values) {
+AVX512 void avx512_store(
+    Format format, void *row, ptrdiff_t column, __mmask16 mask, __m512 values) {
     __m256i halves;
     if (format == FLOAT32) {
         _mm512_mask_storeu_ps((float *)row + column, mask, values);
@@ -71,8 +72,8 @@ AVX512 void avx512_store(Format format, void *row, ptrdiff_t column, __mmask16 m
 }
 
 /* Compiles the statement once for each format, which it knows as `FORMAT`. */
-#define IN_FORMAT(format, statement)                                        \
-    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }     \
+#define IN_FORMAT(format, statement)                                         \
+    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }      \
     else if (format == FLOAT16) { const Format FORMAT = FLOAT16; statement } \
     else { const Format FORMAT = BFLOAT16; statement }
 
@@ -85,6 +86,7 @@ AVX512 void avx512_fill(Format format, void *row, ptrdiff_t start, ptrdiff_t sto
     })
 }
 
+/* Written out, so that every compiler keeps the vectors in registers. */
 #define EACH_PART(statement)                                                                \
     { enum { k = 0 }; statement; } { enum { k = 1 }; statement; }                           \
     { enum { k = 2 }; statement; } { enum { k = 3 }; statement; }
@@ -98,9 +100,10 @@ AVX512 void avx512_sum_rows(
 #define WEIGHTED(i, k) _mm512_mul_ps(_mm512_set1_ps((float)weights[i]), \
     avx512_load(FORMAT, matrix + rows[i] * stride, column + 16 * k, PART(k)))
     IN_FORMAT(format, for (ptrdiff_t column = 0; column < count; column += 64) {
-        const uint64_t wanted = count - column < 64 ? ((uint64_t)1 << (count - column)) - 1 : UINT64_MAX;
+        const ptrdiff_t left = count - column;
+        const uint64_t wanted = left < 64 ? ((uint64_t)1 << left) - 1 : UINT64_MAX;
         __m512 sums[4];
-        avx2_prefetch(&cursor, FORMAT == FLOAT32 ? 4 : 2);
+        avx2_prefetch(&cursor, 8);
         EACH_PART(sums[k] = WEIGHTED(0, k))
         for (ptrdiff_t i = 1; i < row_count; i++) {
             EACH_PART(sums[k] = _mm512_add_ps(sums[k], WEIGHTED(i, k)))
@@ -113,10 +116,8 @@ AVX512 void avx512_sum_rows(
     *ahead = cursor;
 }
 
-/* Written out, so that every compiler keeps the eight rows in registers. */
 #define EACH_ROW(statement)                                                                 \
-    { enum { k = 0 }; statement; } { enum { k = 1 }; statement; } { enum { k = 2 }; statement; } \
-    { enum { k = 3 }; statement; } { enum { k = 4 }; statement; } { enum { k = 5 }; statement; } \
+    EACH_PART(statement) { enum { k = 4 }; statement; } { enum { k = 5 }; statement; }      \
     { enum { k = 6 }; statement; } { enum { k = 7 }; statement; }
 
 /* Reduces the columns of eight rows, adding in the same order as the other paths. */
@@ -124,16 +125,13 @@ AVX512 void avx512_sum_blocks(
     Format format, const Block *block, ptrdiff_t block_count, const Round *round,
     const void **rows, Format result_format, void **results, Ahead *ahead) {
     Ahead cursor = *ahead;
-    uintptr_t upcoming = (uintptr_t)results[7] + 4096;
+    Ahead upcoming = {(uintptr_t)results[7] + 2048, UINTPTR_MAX}; /* the rows to be written next */
     for (; block_count; block_count--, block++) {
         const uint64_t wanted = ((uint64_t)1 << block->column_count) - 1;
         const ptrdiff_t column = block->first_column;
         __m512 low[8], high[8], sums[8];
         avx2_prefetch(&cursor, 7);
-        if (result_format != FLOAT32) { /* the rows that will be written next */
-            EACH_PART(_mm_prefetch((const char *)(upcoming + 64 * k), _MM_HINT_T0))
-            upcoming += 256;
-        }
+        if (result_format != FLOAT32) avx2_prefetch(&upcoming, 6);
         IN_FORMAT(format, {
             EACH_ROW(low[k] = avx512_load(FORMAT, rows[k], column, (__mmask16)wanted))
             EACH_ROW(high[k] = avx512_load(FORMAT, rows[k], column + 16, (__mmask16)(wanted >> 16)))

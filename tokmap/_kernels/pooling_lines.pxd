@@ -54,7 +54,7 @@ from tokmap._kernels.pooling_loops cimport (
 cdef enum:
     MAX_AXES = 64
     CHUNK = 1024  # ungrouped columns folded at a time, so that the result stays in cache
-    LOOK_AHEAD = 32768  # bytes of the source to prefetch
+    LOOK_AHEAD = 49152  # bytes of the source to prefetch
 
 
 cdef struct Axis:
