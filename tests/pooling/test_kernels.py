@@ -166,12 +166,12 @@ def test_attention_between_words_equals_the_definition(rng, format, query, key, 
 
 @pytest.mark.parametrize("rows", [random_rows, definition.word_rows])
 @pytest.mark.parametrize("key", ["sum", "mean"])
-@pytest.mark.parametrize("format", ["float16", "float32"])
+@pytest.mark.parametrize("format", ["float16", "bfloat16", "float32"])
 def test_every_path_gives_the_same_bits(monkeypatch, rows, key, format):
     rng = np.random.default_rng(3)
     plan = plan_from(rows(rng, 9, 90), 90)
-    attention = rng.random((9, 2, 90, 90)).astype(format)
-    results = np.empty((len(PATHS), 9, 2, plan.shape[1], plan.shape[1]), format)
+    attention = store(rng.random((9, 2, 90, 90)), format)
+    results = np.empty((len(PATHS), 9, 2, plan.shape[1], plan.shape[1]), attention.dtype)
     for result, setting in zip(results, PATHS, strict=True):
         monkeypatch.setenv("TOKMAP_SIMD", setting)
         arguments = plan.checked, "mean", plan.checked, key, key == "mean"

@@ -103,9 +103,10 @@ AVX512 void avx512_sum_rows(
         const ptrdiff_t left = count - column;
         const uint64_t wanted = left < 64 ? ((uint64_t)1 << left) - 1 : UINT64_MAX;
         __m512 sums[4];
-        avx2_prefetch(&cursor, 8);
+        avx2_prefetch(&cursor, 4);
         EACH_PART(sums[k] = WEIGHTED(0, k))
         for (ptrdiff_t i = 1; i < row_count; i++) {
+            avx2_prefetch(&cursor, 4);
             EACH_PART(sums[k] = _mm512_add_ps(sums[k], WEIGHTED(i, k)))
         }
         if (divisor != 1) { EACH_PART(sums[k] = _mm512_div_ps(sums[k], _mm512_set1_ps(divisor))) }

@@ -54,6 +54,7 @@ from tokmap._kernels.pooling_loops cimport (
 cdef enum:
     MAX_AXES = 64
     CHUNK = 1024  # ungrouped columns folded at a time, so that the result stays in cache
+    AT_ONCE = 16  # more rows than this, read side by side, defeat the processor's own prefetching
     LOOK_AHEAD = 49152  # bytes of the source to prefetch
 
 
@@ -197,7 +198,7 @@ cdef inline const real* fold_rows(
     cdef const real* values
     cdef Step step
     cdef int64_t entry
-    if real is float and layout.sums_rows_at_once and members.stop - members.start > 1:
+    if real is float and layout.sums_rows_at_once and 1 < members.stop - members.start <= AT_ONCE:
         avx512_sum_rows(
             layout.format,
             matrix,
