@@ -142,7 +142,7 @@ def test_attention_with_out_against_a_copy(race, shape):
     groups, attention = words_of(full_rows(shape[0], shape[-1])), random_tensor(shape)
     out = torch.zeros_like(tokmap.pool_attention(attention, groups))
     ours = functools.partial(tokmap.pool_attention, attention, groups, out=out)
-    race(ours, copies(attention), target=round(1 / 1.1, 3), rounds=15)
+    race(ours, copies(attention), target=round(1 / 1.1, 3), rounds=60)
 
 
 @on_both_shapes
