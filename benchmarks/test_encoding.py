@@ -161,9 +161,18 @@ def test_import(race, monkeypatch, tmp_path):
     race(importing("tokmap"), {"numpy": importing("numpy")}, rounds=10)
 
 
-def test_ids_alone_beside_gigatoken(race):
+@pytest.mark.parametrize("which", ["first pass", "later pass"])
+def test_ids_alone_beside_gigatoken(race, which):
     gigatoken = pytest.importorskip("gigatoken")
     texts, ours = corpus("en"), fresh("gpt2")
     theirs = gigatoken.Tokenizer(tokenizer_file("gpt2"))
     assert list(theirs.encode_batch(texts[:9])[8]) == ours.encode(texts[8]).ids.tolist()
-    race(lambda: ours.encode_batch(texts).ids, {"gigatoken": partial(theirs.encode_batch, texts)})
+    is_first = which == "first pass"
+    loaded = [gigatoken.Tokenizer(tokenizer_file("gpt2")) if is_first else theirs for _ in range(5)]
+    turns = iter(loaded)
+    race(
+        lambda tokenizer: tokenizer.encode_batch(texts).ids,
+        {"gigatoken": lambda: next(turns).encode_batch(texts)},
+        setup=lambda: fresh("gpt2") if is_first else ours,
+        rounds=len(loaded),
+    )

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tokmap
 from benchmarks.peers import MAIN_TOKENIZERS, read_columns
 from tests.support import corpus, fresh
 
@@ -19,12 +20,14 @@ SHAPES = {
 
 @pytest.mark.parametrize("name", MAIN_TOKENIZERS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_ten_times_the_work(race, record, traced, name, shape):
+@pytest.mark.parametrize("cache", ["empty", "warm"])
+def test_ten_times_the_work(race, record, traced, name, shape, cache):
     """The ratio is ten small runs over one large: 1 is linear, and more is better."""
     small, large = SHAPES[shape](1), SHAPES[shape](10)
-    tokenizer = fresh(name)
+    used = fresh(name)
 
     def run(texts):
+        tokenizer = used if cache == "warm" else tokmap.Tokenizer(used._backend)
         return read_columns(tokenizer.encode_batch(texts).windows(512, 64))
 
     def peak_per_byte(texts):
