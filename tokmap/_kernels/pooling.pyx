@@ -178,7 +178,7 @@ cdef class Job:
             and not (layout.renormalize or layout.columns_first)
         )
         layout.sums_rows_at_once = (
-            layout.avx512 and layout.source_is_dense and layout.row_groups.reducer <= MEAN
+            layout.avx2 and layout.source_is_dense and layout.row_groups.reducer <= MEAN
         )
         self.lines = self.target.len // self.target.itemsize // layout.columns.size
         self.elements = max(self.source.len, self.target.len) // self.target.itemsize

@@ -145,23 +145,70 @@ AVX2 void avx2_step(Reducer reducer, const Step *step, ptrdiff_t count) {
 #undef AT
 }
 
+/* Compiles the statement once for each format, which it knows as `FORMAT`. */
+#define IN_FORMAT(format, statement)                                         \
+    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }      \
+    else if (format == FLOAT16) { const Format FORMAT = FLOAT16; statement } \
+    else { const Format FORMAT = BFLOAT16; statement }
+
+/* Written out, so that every compiler keeps the vectors in registers. */
+#define EACH_PART(statement)                                                                \
+    { enum { k = 0 }; statement; } { enum { k = 1 }; statement; }                           \
+    { enum { k = 2 }; statement; } { enum { k = 3 }; statement; }
+
+#define EACH_ROW(statement)                                                                 \
+    EACH_PART(statement) { enum { k = 4 }; statement; } { enum { k = 5 }; statement; }      \
+    { enum { k = 6 }; statement; } { enum { k = 7 }; statement; }
+
+AVX2 __m256 avx2_load(Format format, const char *row, ptrdiff_t column) {
+    if (format == FLOAT32) return _mm256_loadu_ps((const float *)row + column);
+    __m128i bits = _mm_loadu_si128((const __m128i *)((const uint16_t *)row + column));
+    return format == FLOAT16 ? _mm256_cvtph_ps(bits) : avx2_from_bfloat(bits);
+}
+
+/* The weighted sum of two or more rows in one pass, rounded as the steps of avx2_step are. It needs
+ * count >= 32. */
+AVX2 void avx2_sum_rows(
+    Format format, const char *matrix, ptrdiff_t stride, const int64_t *rows, const double *weights,
+    ptrdiff_t row_count, float divisor, float *result, ptrdiff_t count, Ahead *ahead) {
+    Ahead cursor = *ahead;
+#define WEIGHTED(i, k) _mm256_mul_ps(_mm256_set1_ps((float)weights[i]), \
+    avx2_load(FORMAT, matrix + rows[i] * stride, column + 8 * k))
+    IN_FORMAT(format, for (ptrdiff_t column = 0; column < count; column += 32) {
+        __m256 sums[4];
+        if (column > count - 32) column = count - 32;
+        avx2_prefetch(&cursor, 1);
+        EACH_PART(sums[k] = WEIGHTED(0, k))
+        for (ptrdiff_t i = 1; i < row_count; i++) {
+            avx2_prefetch(&cursor, 1);
+            EACH_PART(sums[k] = _mm256_add_ps(sums[k], WEIGHTED(i, k)))
+        }
+        if (divisor != 1) { EACH_PART(sums[k] = _mm256_div_ps(sums[k], _mm256_set1_ps(divisor))) }
+        EACH_PART(_mm256_storeu_ps(result + column + 8 * k, sums[k]))
+    })
+#undef WEIGHTED
+    *ahead = cursor;
+}
+
 AVX2 void avx2_tile_steps(Reducer reducer, const Step *steps, ptrdiff_t count) {
     for (ptrdiff_t i = 0; i < count; i++) avx2_step(reducer, steps + i, 8);
 }
 
 /* Copies a multiple of four bytes past the cache. Ordinary stores to the same cache line would
- * undo the gain, so the ends are streamed too. */
-AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) {
+ * undo the gain, so the ends are streamed too. `is_eager` suits AVX-512, whose other loops take
+ * too few turns to prefetch enough. */
+AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead, int is_eager) {
     const char *stop = from + size;
     int word;
     Ahead cursor = *ahead;
-    avx2_prefetch(&cursor, 6);
+    if (is_eager) avx2_prefetch(&cursor, 6);
 #define STREAM_VECTOR(k) \
     _mm256_stream_si256((__m256i *)to + k, _mm256_loadu_si256((const __m256i *)from + k))
 #define STREAM_WORD (memcpy(&word, from, 4), _mm_stream_si32((int *)to, word))
     for (; from < stop && (uintptr_t)to % 32; from += 4, to += 4) STREAM_WORD;
     for (; stop - from >= 128; from += 128, to += 128) {
-        avx2_prefetch(&cursor, 2);
+        if (is_eager) avx2_prefetch(&cursor, 2);
+        else avx2_prefetch(&cursor, 1);
         for (int k = 0; k < 4; k++) STREAM_VECTOR(k);
     }
     for (; stop - from >= 32; from += 32, to += 32) STREAM_VECTOR(0);
@@ -173,8 +220,8 @@ AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) 
 
 #define avx2_end_stream _mm_sfence
 
-/* Four floats from each of eight places become four vectors: to[k] holds every place's k-th. */
-#define TRANSPOSE_FOUR(from, to)                                                                  \
+/* Four floats from each of eight places become four vectors: the k-th holds every place's k-th. */
+#define TRANSPOSE_FOUR(from, put)                                                                 \
     {                                                                                             \
         __m256 a = _mm256_insertf128_ps(LOW(from(0)), _mm_loadu_ps(from(4)), 1);                  \
         __m256 b = _mm256_insertf128_ps(LOW(from(1)), _mm_loadu_ps(from(5)), 1);                  \
@@ -182,10 +229,10 @@ AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead) 
         __m256 d = _mm256_insertf128_ps(LOW(from(3)), _mm_loadu_ps(from(7)), 1);                  \
         __m256 ab_low = _mm256_unpacklo_ps(a, b), ab_high = _mm256_unpackhi_ps(a, b);             \
         __m256 cd_low = _mm256_unpacklo_ps(c, d), cd_high = _mm256_unpackhi_ps(c, d);             \
-        _mm256_storeu_ps(to(0), _mm256_shuffle_ps(ab_low, cd_low, 0x44));                         \
-        _mm256_storeu_ps(to(1), _mm256_shuffle_ps(ab_low, cd_low, 0xEE));                         \
-        _mm256_storeu_ps(to(2), _mm256_shuffle_ps(ab_high, cd_high, 0x44));                       \
-        _mm256_storeu_ps(to(3), _mm256_shuffle_ps(ab_high, cd_high, 0xEE));                       \
+        put(0, _mm256_shuffle_ps(ab_low, cd_low, 0x44));                                          \
+        put(1, _mm256_shuffle_ps(ab_low, cd_low, 0xEE));                                          \
+        put(2, _mm256_shuffle_ps(ab_high, cd_high, 0x44));                                        \
+        put(3, _mm256_shuffle_ps(ab_high, cd_high, 0xEE));                                        \
     }
 #define LOW(place) _mm256_castps128_ps256(_mm_loadu_ps(place))
 
@@ -194,25 +241,45 @@ AVX2 void avx2_interleave(const void **lanes, float *tile, ptrdiff_t count, Ahea
     for (int k = 0; k < 8; k++) rows[k] = (const float *)lanes[k];
     Ahead cursor = *ahead;
 #define FROM(k) (rows[k] + i + half)
-#define TO(k) (tile + 8 * (i + half + k))
+#define PUT(k, vector) _mm256_storeu_ps(tile + 8 * (i + half + k), vector)
     for (ptrdiff_t i = 0; i < count; i += 8) {
         if (i > count - 8) i = count - 8;
         avx2_prefetch(&cursor, 2);
-        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
+        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, PUT)
     }
 #undef FROM
-#undef TO
+#undef PUT
     *ahead = cursor;
 }
 
-/* Widens and interleaves at once. It needs count >= 16. */
-AVX2 void avx2_interleave_halves(
-    int is_bfloat, const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
+/* These two widen and interleave at once, and need count >= 16. A pair of bfloat16 is transposed
+ * as one float, and then split. */
+AVX2 void avx2_interleave_bfloats(const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
+    const __m256 high_half = _mm256_castsi256_ps(_mm256_set1_epi32(-65536));
+    const uint16_t *rows[8];
+    for (int k = 0; k < 8; k++) rows[k] = (const uint16_t *)lanes[k];
+    Ahead cursor = *ahead;
+#define FROM(k) (const float *)(rows[k] + i + half)
+#define PUT(k, pairs)                                                                     \
+    _mm256_storeu_si256((__m256i *)(tile + 8 * (i + half + 2 * k)),                       \
+                        _mm256_slli_epi32(_mm256_castps_si256(pairs), 16));               \
+    _mm256_storeu_ps(tile + 8 * (i + half + 2 * k + 1), _mm256_and_ps(pairs, high_half))
+    for (ptrdiff_t i = 0; i < count; i += 16) {
+        if (i > count - 16) i = count - 16;
+        avx2_prefetch(&cursor, 2);
+        for (ptrdiff_t half = 0; half < 16; half += 8) TRANSPOSE_FOUR(FROM, PUT)
+    }
+#undef FROM
+#undef PUT
+    *ahead = cursor;
+}
+
+AVX2 void avx2_interleave_halves(const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
     Ahead cursor = *ahead;
     for (ptrdiff_t i = 0; i < count; i += 16) {
         __m256i a[8], b[8];
         if (i > count - 16) i = count - 16;
-        avx2_prefetch(&cursor, 4);
+        avx2_prefetch(&cursor, 2);
         for (ptrdiff_t k = 0; k < 8; k++) {
             a[k] = _mm256_loadu_si256((const __m256i *)((const uint16_t *)lanes[k] + i));
         }
@@ -224,14 +291,11 @@ AVX2 void avx2_interleave_halves(
     }
         SHUFFLE(a, b) SHUFFLE(b, a) SHUFFLE(a, b)
 #undef SHUFFLE
-#define STORE(convert)                                                                          \
-    for (ptrdiff_t k = 0; k < 8; k++) {                                                         \
-        _mm256_storeu_ps(tile + 8 * (i + k), convert(_mm256_castsi256_si128(b[k])));            \
-        _mm256_storeu_ps(tile + 8 * (i + k + 8), convert(_mm256_extracti128_si256(b[k], 1)));   \
-    }
-        if (is_bfloat) STORE(avx2_from_bfloat)
-        else STORE(_mm256_cvtph_ps)
-#undef STORE
+        for (ptrdiff_t k = 0; k < 8; k++) {
+            __m128i low = _mm256_castsi256_si128(b[k]), high = _mm256_extracti128_si256(b[k], 1);
+            _mm256_storeu_ps(tile + 8 * (i + k), _mm256_cvtph_ps(low));
+            _mm256_storeu_ps(tile + 8 * (i + k + 8), _mm256_cvtph_ps(high));
+        }
     }
     *ahead = cursor;
 }
@@ -241,14 +305,14 @@ AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, 
     for (int k = 0; k < 8; k++) rows[k] = lanes[k];
     Ahead cursor = *ahead;
 #define FROM(k) ((const float *)slots[i + k] + half)
-#define TO(k) (rows[half + k] + i)
+#define PUT(k, vector) _mm256_storeu_ps(rows[half + k] + i, vector)
     for (ptrdiff_t i = 0; i < count; i += 8) {
         if (i > count - 8) i = count - 8;
         avx2_prefetch(&cursor, 2);
-        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, TO)
+        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, PUT)
     }
 #undef FROM
-#undef TO
+#undef PUT
     *ahead = cursor;
 }
 
@@ -257,10 +321,12 @@ AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, 
 #define avx2_widen(...) ((void)0)
 #define avx2_narrow(...) ((void)0)
 #define avx2_step(...) ((void)0)
+#define avx2_sum_rows NULL
 #define avx2_tile_steps(...) ((void)0)
 #define avx2_stream(...) ((void)0)
 #define avx2_end_stream() ((void)0)
 #define avx2_interleave(...) ((void)0)
+#define avx2_interleave_bfloats(...) ((void)0)
 #define avx2_interleave_halves(...) ((void)0)
 #define avx2_deinterleave(...) ((void)0)
 #endif

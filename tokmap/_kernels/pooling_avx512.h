@@ -71,12 +71,6 @@ AVX512 void avx512_store(
     _mm256_mask_storeu_epi16((uint16_t *)row + column, mask, halves);
 }
 
-/* Compiles the statement once for each format, which it knows as `FORMAT`. */
-#define IN_FORMAT(format, statement)                                         \
-    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }      \
-    else if (format == FLOAT16) { const Format FORMAT = FLOAT16; statement } \
-    else { const Format FORMAT = BFLOAT16; statement }
-
 /* Sets `row[start:stop]`. */
 AVX512 void avx512_fill(Format format, void *row, ptrdiff_t start, ptrdiff_t stop, float fill) {
     const __m512 values = _mm512_set1_ps(fill);
@@ -85,11 +79,6 @@ AVX512 void avx512_fill(Format format, void *row, ptrdiff_t start, ptrdiff_t sto
         avx512_store(FORMAT, row, start, (__mmask16)((1u << (stop - start)) - 1), values);
     })
 }
-
-/* Written out, so that every compiler keeps the vectors in registers. */
-#define EACH_PART(statement)                                                                \
-    { enum { k = 0 }; statement; } { enum { k = 1 }; statement; }                           \
-    { enum { k = 2 }; statement; } { enum { k = 3 }; statement; }
 
 /* The weighted sum of two or more rows in one pass, rounded as the steps of avx2_step are. */
 AVX512 void avx512_sum_rows(
@@ -116,10 +105,6 @@ AVX512 void avx512_sum_rows(
 #undef WEIGHTED
     *ahead = cursor;
 }
-
-#define EACH_ROW(statement)                                                                 \
-    EACH_PART(statement) { enum { k = 4 }; statement; } { enum { k = 5 }; statement; }      \
-    { enum { k = 6 }; statement; } { enum { k = 7 }; statement; }
 
 /* Reduces the columns of eight rows, adding in the same order as the other paths. */
 AVX512 void avx512_sum_blocks(
@@ -170,7 +155,7 @@ AVX512 void avx512_sum_blocks(
 #else
 #define avx512_is_available() 0
 #define avx512_fill(...) ((void)0)
-#define avx512_sum_rows(...) ((void)0)
+#define avx512_sum_rows NULL
 #define avx512_sum_blocks(...) ((void)0)
 #endif
 #endif

@@ -36,10 +36,13 @@ from tokmap._kernels.pooling_loops cimport (
     Ahead,
     Format,
     Step,
+    SumRows,
     add_up,
     avx2_end_stream,
+    avx2_interleave_bfloats,
     avx2_interleave_halves,
     avx2_stream,
+    avx2_sum_rows,
     deinterleave,
     divide,
     interleave,
@@ -107,6 +110,7 @@ cdef struct Worker:
     const Layout* layout
     void* incoming  # a row on its way in
     void* outgoing  # a row on its way out
+    void* padding  # a row of the fill value
     void* result  # a row of the target, while its tokens pass through the tile
     uint16_t* halves  # a strided row, on its way to or from float32
     Range used_rows  # those that this text's groups read
@@ -177,7 +181,7 @@ cdef inline void write(
     if not layout.target_is_dense:
         copy_strided(target, stride, <const char*>values, sizeof(real), count, sizeof(real))
     elif layout.streams:
-        avx2_stream(target, <const char*>values, count * sizeof(real), &worker.ahead)
+        avx2_stream(target, <const char*>values, count * sizeof(real), &worker.ahead, layout.avx512)
     elif <const char*>values != target:
         memcpy(target, values, count * sizeof(real))
 
@@ -198,8 +202,14 @@ cdef inline const real* fold_rows(
     cdef const real* values
     cdef Step step
     cdef int64_t entry
+    cdef SumRows sum_rows = NULL
     if real is float and layout.sums_rows_at_once and 1 < members.stop - members.start <= AT_ONCE:
-        avx512_sum_rows(
+        if layout.avx512:
+            sum_rows = avx512_sum_rows
+        elif count >= 4 * LANES:
+            sum_rows = avx2_sum_rows
+    if sum_rows != NULL:
+        sum_rows(
             layout.format,
             matrix,
             layout.rows.source_stride,
@@ -322,10 +332,10 @@ cdef inline void reduce_columns(Worker* worker, Queue* queue, real** outputs) no
             &worker.ahead,
         )
         return
-    if real is float and is_half:
-        avx2_interleave_halves(
-            layout.format == BFLOAT16, queue.values, <float*>tile, width, &worker.ahead
-        )
+    if real is float and is_half and layout.format == BFLOAT16:
+        avx2_interleave_bfloats(queue.values, <float*>tile, width, &worker.ahead)
+    elif real is float and is_half:
+        avx2_interleave_halves(queue.values, <float*>tile, width, &worker.ahead)
     else:
         interleave(layout.avx2, queue.values, tile, width, &worker.ahead)
     take_tile_steps(
@@ -425,10 +435,8 @@ cdef inline void pool_line(
         while column < layout.columns.size:
             count = min(<Py_ssize_t>CHUNK, layout.columns.size - column)
             buffer = <real*>target + column if layout.writes_in_place else <real*>worker.outgoing
-            if members.start == members.stop:
-                set_all(buffer, fill, count)
-                values = buffer
-            else:
+            values = <const real*>worker.padding
+            if members.start < members.stop:
                 row = matrix + column * layout.columns.source_stride
                 values = fold_rows(worker, row, members, buffer, count)
                 if layout.rows_adjoin:
@@ -488,7 +496,7 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
     cdef Py_ssize_t lists = steps + (width + lines) * sizeof(int64_t) + width * sizeof(void*)
     cdef Py_ssize_t rounds = most_rounds(layout.column_groups.reach) if layout.avx512 else 0
     lists += rounds * (sizeof(Block) + sizeof(Round))
-    cdef void* block = malloc(64 + 4 * row + tiled * (4 * LANES * row + lists))
+    cdef void* block = malloc(64 + 5 * row + tiled * (4 * LANES * row + lists))
     if block == NULL:
         return NULL
     cdef char* memory = <char*>block + (64 - <uintptr_t>block % 64)
@@ -497,6 +505,8 @@ cdef inline void* start_worker(Worker* worker, const Layout* layout, real fill) 
     worker.incoming = carve(&memory, row)
     worker.outgoing = carve(&memory, row)
     worker.result = carve(&memory, row)
+    worker.padding = carve(&memory, row)
+    set_all(<real*>worker.padding, fill, min(<Py_ssize_t>CHUNK, layout.columns.size))
     worker.halves = <uint16_t*>carve(&memory, row)
     if tiled:
         worker.tile = carve(&memory, LANES * row)

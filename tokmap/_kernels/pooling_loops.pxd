@@ -1,7 +1,7 @@
 """Pooling's inner loops: plain enough for compilers to vectorise, or handed to an AVX2 twin."""
 
 from libc.math cimport fabs, fabsf
-from libc.stdint cimport int32_t, uint16_t, uint32_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uintptr_t
 
 
 cdef extern from "pooling_avx2.h" nogil:
@@ -34,18 +34,28 @@ cdef extern from "pooling_avx2.h" nogil:
 
     bint avx2_is_available()
     void avx2_step(Reducer, const Step*, Py_ssize_t)
+    void avx2_sum_rows(
+        Format, const char*, Py_ssize_t, const int64_t*, const double*, Py_ssize_t, float, float*,
+        Py_ssize_t, Ahead*
+    )
     void avx2_tile_steps(Reducer, const Step*, Py_ssize_t)
-    void avx2_stream(char*, const char*, Py_ssize_t, Ahead*)
+    void avx2_stream(char*, const char*, Py_ssize_t, Ahead*, bint)
     void avx2_end_stream()
     void avx2_widen(bint, const uint16_t*, float*, Py_ssize_t)
     void avx2_narrow(bint, const float*, uint16_t*, Py_ssize_t)
     void avx2_interleave(const void**, float*, Py_ssize_t, Ahead*)
-    void avx2_interleave_halves(bint, const void**, float*, Py_ssize_t, Ahead*)
+    void avx2_interleave_bfloats(const void**, float*, Py_ssize_t, Ahead*)
+    void avx2_interleave_halves(const void**, float*, Py_ssize_t, Ahead*)
     void avx2_deinterleave(const void**, float**, Py_ssize_t, Ahead*)
 
 ctypedef fused real:
     float
     double
+
+ctypedef void (*SumRows)(
+    Format, const char*, Py_ssize_t, const int64_t*, const double*, Py_ssize_t, float, float*,
+    Py_ssize_t, Ahead*
+) noexcept nogil
 
 cdef enum:
     LANES = 8
