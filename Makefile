@@ -29,9 +29,11 @@ lint: dev
 	PATH="$(BIN):$$PATH" cython-lint tokmap
 	$(BIN)/mypy
 
+# Status 5 is an empty selection: on 1.0 there is no torch, and so no pooling benchmark.
 bench: dev dev-v1
 	$(BIN)/python -m pytest -q benchmarks --benchmark-json build/bench-0.23.json $(PYTEST_ARGS)
-	$(BIN_V1)/python -m pytest -q benchmarks --benchmark-json build/bench-1.0.json $(PYTEST_ARGS)
+	$(BIN_V1)/python -m pytest -q benchmarks --benchmark-json build/bench-1.0.json $(PYTEST_ARGS) \
+		|| test $$? = 5
 
 # The sanitized package is a copy under build/, so the kernels in the source tree stay as they are.
 SANITIZED := $(CURDIR)/build/sanitized/lib
