@@ -60,6 +60,17 @@ static inline int avx2_is_available(void) {
         for (; i < count; i += 8) { if (i > count - 8) i = count - 8; body }        \
     }
 
+/* Compiles the statement once for each format, which it knows as `FORMAT`. */
+#define IN_FORMAT(format, statement)                                         \
+    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }      \
+    else if (format == FLOAT16) { const Format FORMAT = FLOAT16; statement } \
+    else { const Format FORMAT = BFLOAT16; statement }
+
+/* Written out, so that every compiler keeps the vectors in registers. */
+#define EACH_PART(statement)                                                                \
+    { enum { k = 0 }; statement; } { enum { k = 1 }; statement; }                           \
+    { enum { k = 2 }; statement; } { enum { k = 3 }; statement; }
+
 AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
     if (ahead->next >= ahead->stop) return;
     for (int k = 0; k < lines; k++, ahead->next += 64) {
@@ -67,7 +78,10 @@ AVX2 void avx2_prefetch(Ahead *ahead, int lines) {
     }
 }
 
-AVX2 __m256 avx2_from_bfloat(__m128i bits) {
+AVX2 __m256 avx2_load(Format format, const void *row, ptrdiff_t column) {
+    if (format == FLOAT32) return _mm256_loadu_ps((const float *)row + column);
+    __m128i bits = _mm_loadu_si128((const __m128i *)((const uint16_t *)row + column));
+    if (format == FLOAT16) return _mm256_cvtph_ps(bits);
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
@@ -85,12 +99,8 @@ AVX2 __m256i avx2_to_bfloat(const float *first, const float *second) {
     return _mm256_permute4x64_epi64(packed, 0xD8);
 }
 
-AVX2 void avx2_widen(int is_bfloat, const uint16_t *from, float *to, ptrdiff_t count) {
-#define WIDEN(convert) \
-    _mm256_storeu_ps(to + i, convert(_mm_loadu_si128((const __m128i *)(from + i))));
-    if (is_bfloat) EACH_EIGHT(i, count, WIDEN(avx2_from_bfloat))
-    else EACH_EIGHT(i, count, WIDEN(_mm256_cvtph_ps))
-#undef WIDEN
+AVX2 void avx2_widen(Format format, const uint16_t *from, float *to, ptrdiff_t count) {
+    IN_FORMAT(format, EACH_EIGHT(i, count, _mm256_storeu_ps(to + i, avx2_load(FORMAT, from, i));))
 }
 
 AVX2 void avx2_narrow(int is_bfloat, const float *from, uint16_t *to, ptrdiff_t count) {
@@ -143,27 +153,6 @@ AVX2 void avx2_step(Reducer reducer, const Step *step, ptrdiff_t count) {
     for (ptrdiff_t i = 0; i < count - 8; i += 8) _mm256_storeu_ps(result + i, AT(i));
     _mm256_storeu_ps(result + count - 8, last);
 #undef AT
-}
-
-/* Compiles the statement once for each format, which it knows as `FORMAT`. */
-#define IN_FORMAT(format, statement)                                         \
-    if (format == FLOAT32) { const Format FORMAT = FLOAT32; statement }      \
-    else if (format == FLOAT16) { const Format FORMAT = FLOAT16; statement } \
-    else { const Format FORMAT = BFLOAT16; statement }
-
-/* Written out, so that every compiler keeps the vectors in registers. */
-#define EACH_PART(statement)                                                                \
-    { enum { k = 0 }; statement; } { enum { k = 1 }; statement; }                           \
-    { enum { k = 2 }; statement; } { enum { k = 3 }; statement; }
-
-#define EACH_ROW(statement)                                                                 \
-    EACH_PART(statement) { enum { k = 4 }; statement; } { enum { k = 5 }; statement; }      \
-    { enum { k = 6 }; statement; } { enum { k = 7 }; statement; }
-
-AVX2 __m256 avx2_load(Format format, const char *row, ptrdiff_t column) {
-    if (format == FLOAT32) return _mm256_loadu_ps((const float *)row + column);
-    __m128i bits = _mm_loadu_si128((const __m128i *)((const uint16_t *)row + column));
-    return format == FLOAT16 ? _mm256_cvtph_ps(bits) : avx2_from_bfloat(bits);
 }
 
 /* The weighted sum of two or more rows in one pass, rounded as the steps of avx2_step are. It needs

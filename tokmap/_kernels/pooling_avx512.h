@@ -106,6 +106,10 @@ AVX512 void avx512_sum_rows(
     *ahead = cursor;
 }
 
+#define EACH_ROW(statement)                                                                 \
+    EACH_PART(statement) { enum { k = 4 }; statement; } { enum { k = 5 }; statement; }      \
+    { enum { k = 6 }; statement; } { enum { k = 7 }; statement; }
+
 /* Reduces the columns of eight rows, adding in the same order as the other paths. */
 AVX512 void avx512_sum_blocks(
     Format format, const Block *block, ptrdiff_t block_count, const Round *round,

@@ -41,7 +41,7 @@ cdef extern from "pooling_avx2.h" nogil:
     void avx2_tile_steps(Reducer, const Step*, Py_ssize_t)
     void avx2_stream(char*, const char*, Py_ssize_t, Ahead*, bint)
     void avx2_end_stream()
-    void avx2_widen(bint, const uint16_t*, float*, Py_ssize_t)
+    void avx2_widen(Format, const uint16_t*, float*, Py_ssize_t)
     void avx2_narrow(bint, const float*, uint16_t*, Py_ssize_t)
     void avx2_interleave(const void**, float*, Py_ssize_t, Ahead*)
     void avx2_interleave_bfloats(const void**, float*, Py_ssize_t, Ahead*)
@@ -110,7 +110,7 @@ cdef inline void widen(
 ) noexcept nogil:
     cdef Py_ssize_t i
     if avx2 and count >= LANES:
-        avx2_widen(format == BFLOAT16, halves, wide, count)
+        avx2_widen(format, halves, wide, count)
     elif format == FLOAT16:
         for i in range(count):
             wide[i] = from_half(halves[i])
