@@ -48,9 +48,22 @@ def test_fresh_tokenizer(race, name, language):
     )
 
 
+@needs_old_engine
+@for_main_tokenizers
+def test_second_pass(race, name):
+    """Each turn has a new tokenizer that has seen the corpus exactly once."""
+    texts = corpus("en")
+
+    def one_pass(tokenizer):
+        read_columns(tokenizer.encode_batch(texts))
+        return tokenizer
+
+    race(one_pass, peer(name, texts), setup=lambda: one_pass(fresh(name)), target=40)
+
+
 @for_main_tokenizers
 @for_both_corpora
-def test_second_pass(race, name, language):
+def test_later_pass(race, name, language):
     texts, tokenizer = corpus(language), fresh(name)
     read_columns(tokenizer.encode_batch(texts))
     race(
@@ -64,7 +77,7 @@ def test_second_pass(race, name, language):
 
 @needs_old_engine
 @for_main_tokenizers
-def test_second_pass_on_new_memory(race, name):
+def test_later_pass_on_new_memory(race, name):
     """As while every earlier batch is still held."""
     texts, tokenizer = corpus("en"), fresh(name)
     read_columns(tokenizer.encode_batch(texts))
