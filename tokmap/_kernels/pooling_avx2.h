@@ -225,20 +225,26 @@ AVX2 void avx2_stream(char *to, const char *from, ptrdiff_t size, Ahead *ahead, 
     }
 #define LOW(place) _mm256_castps128_ps256(_mm_loadu_ps(place))
 
+/* Transposes `count` elements, `width` to a vector. `from` and `put` start at `i + half`. */
+#define TRANSPOSE(count, width, from, put, ahead)                                                 \
+    {                                                                                             \
+        Ahead cursor = *ahead;                                                                    \
+        for (ptrdiff_t i = 0; i < count; i += width) {                                            \
+            if (i > count - width) i = count - width;                                             \
+            avx2_prefetch(&cursor, 2);                                                            \
+            for (ptrdiff_t half = 0; half < width; half += width / 2) TRANSPOSE_FOUR(from, put)   \
+        }                                                                                         \
+        *ahead = cursor;                                                                          \
+    }
+
 AVX2 void avx2_interleave(const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
     const float *rows[8];
     for (int k = 0; k < 8; k++) rows[k] = (const float *)lanes[k];
-    Ahead cursor = *ahead;
 #define FROM(k) (rows[k] + i + half)
 #define PUT(k, vector) _mm256_storeu_ps(tile + 8 * (i + half + k), vector)
-    for (ptrdiff_t i = 0; i < count; i += 8) {
-        if (i > count - 8) i = count - 8;
-        avx2_prefetch(&cursor, 2);
-        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, PUT)
-    }
+    TRANSPOSE(count, 8, FROM, PUT, ahead)
 #undef FROM
 #undef PUT
-    *ahead = cursor;
 }
 
 /* These two widen and interleave at once, and need count >= 16. A pair of bfloat16 is transposed
@@ -247,20 +253,14 @@ AVX2 void avx2_interleave_bfloats(const void **lanes, float *tile, ptrdiff_t cou
     const __m256 high_half = _mm256_castsi256_ps(_mm256_set1_epi32(-65536));
     const uint16_t *rows[8];
     for (int k = 0; k < 8; k++) rows[k] = (const uint16_t *)lanes[k];
-    Ahead cursor = *ahead;
 #define FROM(k) (const float *)(rows[k] + i + half)
 #define PUT(k, pairs)                                                                     \
     _mm256_storeu_si256((__m256i *)(tile + 8 * (i + half + 2 * k)),                       \
                         _mm256_slli_epi32(_mm256_castps_si256(pairs), 16));               \
     _mm256_storeu_ps(tile + 8 * (i + half + 2 * k + 1), _mm256_and_ps(pairs, high_half))
-    for (ptrdiff_t i = 0; i < count; i += 16) {
-        if (i > count - 16) i = count - 16;
-        avx2_prefetch(&cursor, 2);
-        for (ptrdiff_t half = 0; half < 16; half += 8) TRANSPOSE_FOUR(FROM, PUT)
-    }
+    TRANSPOSE(count, 16, FROM, PUT, ahead)
 #undef FROM
 #undef PUT
-    *ahead = cursor;
 }
 
 AVX2 void avx2_interleave_halves(const void **lanes, float *tile, ptrdiff_t count, Ahead *ahead) {
@@ -292,17 +292,11 @@ AVX2 void avx2_interleave_halves(const void **lanes, float *tile, ptrdiff_t coun
 AVX2 void avx2_deinterleave(const void **slots, float **lanes, ptrdiff_t count, Ahead *ahead) {
     float *rows[8];
     for (int k = 0; k < 8; k++) rows[k] = lanes[k];
-    Ahead cursor = *ahead;
 #define FROM(k) ((const float *)slots[i + k] + half)
 #define PUT(k, vector) _mm256_storeu_ps(rows[half + k] + i, vector)
-    for (ptrdiff_t i = 0; i < count; i += 8) {
-        if (i > count - 8) i = count - 8;
-        avx2_prefetch(&cursor, 2);
-        for (ptrdiff_t half = 0; half < 8; half += 4) TRANSPOSE_FOUR(FROM, PUT)
-    }
+    TRANSPOSE(count, 8, FROM, PUT, ahead)
 #undef FROM
 #undef PUT
-    *ahead = cursor;
 }
 
 #else /* Other processors never reach these calls. */
