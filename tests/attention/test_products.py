@@ -30,7 +30,7 @@ def test_any_part_of_a_factor_gives_the_product_in_float64(rng):
     torch.testing.assert_close(out, expected.float(), atol=5e-5, rtol=1e-5)
 
 
-@settings(max_examples=15)
+@settings(max_examples=settings().max_examples // 7)
 @given(rngs, st.sets(st.sampled_from(["causal", "window", "padding"])), st.booleans())
 def test_a_layer_equals_the_whole_matrix(rng, used, is_backward):
     count, size = int(rng.integers(130, 200)), int(rng.integers(2, 20))

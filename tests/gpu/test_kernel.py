@@ -1,6 +1,5 @@
 """The Triton kernel against whole matrices in float64, and its check at first use."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +18,7 @@ from tokmap.pooling.operation import LINEAR
 ROWS, LENGTH = 2, 35
 RULES = [each for each in FEATURES if each not in ("rule", "bias")]
 # Each example takes about half a second in the interpreter, and a compilation on a GPU.
-few = settings(max_examples=100 if os.environ.get("HYPOTHESIS_PROFILE") == "thorough" else 5)
+few = settings(max_examples=settings().max_examples // 20)
 rules = st.builds(lambda rng: {each for each in RULES if rng.random() < 0.4}, rngs)
 
 
