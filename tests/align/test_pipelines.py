@@ -1,6 +1,7 @@
 """Pipelines beyond the reference tokenizers': each text gets its right spans, or an error."""
 
 import dataclasses
+import itertools
 import json
 import pickle
 import random
@@ -8,13 +9,13 @@ import re
 
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import tokmap
 from tests import strategies
-from tests.align.checking import always_cached, check_pipeline
-from tests.align.pipelines import precompiled, replace
+from tests.align.checking import always_cached, check_pipeline, load_engine
+from tests.align.pipelines import WORDS, draw_pipeline, draw_text, precompiled, replace
 from tests.align.test_spans import covered, variant
 from tests.support import OLD_ENGINE, REFERENCE, corpus, needs_old_engine, reference
 from tokmap.align import alignment, tracing
@@ -52,6 +53,23 @@ def test_random_pipelines_give_the_engines_ids_spans_and_words(rng):
     assert wrong == []
     # 1.0 runs some odd pipelines in ways of its own, which are refused.
     assert not OLD_ENGINE or counts["exact"] == counts["texts"]
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(st.randoms(use_true_random=True))
+def test_the_cache_keeps_the_ids_of_every_pipeline_that_gets_one(rng):
+    engines = filter(None, (load_engine(draw_pipeline(rng)) for _ in itertools.count()))
+    tokenizer = next(each for each in map(tokmap.load, engines) if each._cache)
+    words = [draw_text(rng)[: rng.choice([1, 2, 3, 20])] for _ in range(20)] + WORDS
+    texts = [" ".join(rng.choices(words, k=rng.randrange(8))) for _ in range(40)]
+    try:
+        plain = tokenizer.encode_batch(texts, cache=False)
+    except tokmap.TokmapError:  # the engine fails on a text
+        reject()
+    with always_cached():
+        cached = tokenizer.encode_batch(texts)
+    assert cached.row_offsets.tolist() == plain.row_offsets.tolist()
+    assert cached.ids.tolist() == plain.ids.tolist()
 
 
 @needs_old_engine
@@ -117,6 +135,18 @@ def test_a_llama_that_was_trained_anew_has_no_byte_tokens():
             for token, span in zip(encoding.tokens, covered(encoding), strict=True)
         ]
         assert "".join(covered(encoding)).replace(" ", "") == encoding.text.replace(" ", "")
+
+
+@needs_old_engine
+@pytest.mark.parametrize("cuts", [None, removing("String", "▁") | {"behavior": "MergedWithNext"}])
+def test_the_cache_keeps_the_ids_where_only_runs_of_spaces_become_markers(cuts):
+    model = {"type": "BPE", "vocab": {"<unk>": 0, "▁": 1, "a": 2}, "merges": []}
+    definition = {"model": model | {"unk_token": "<unk>", "fuse_unk": True}, "pre_tokenizer": cuts}
+    engine = load_engine(
+        definition | {"normalizer": replace("Regex", " {2,}", "▁"), "added_tokens": []}
+    )
+    with always_cached():
+        assert tokmap.load(engine).encode("ax xa  a").ids.tolist() == [2, 0, 2, 1, 2]
 
 
 @needs_old_engine

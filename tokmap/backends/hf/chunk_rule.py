@@ -121,10 +121,11 @@ def _is_local(normalizer: Json, pipeline: Pipeline) -> bool:
 
 def splitters_cut(pipeline: Pipeline) -> bool | None:
     """Whether a pre-token always ends before the space; None if a step is not known to be safe."""
-    cuts, spaces_remain = (
-        False,
-        not any(step["content"] == pipeline.marker for step in pipeline.steps("Replace")),
-    )
+    marking = [step for step in pipeline.steps("Replace") if step["content"] == pipeline.marker]
+    marks_only_runs = marking and all(pattern_of(step)[0] == " {2,}" for step in marking)
+    if marks_only_runs and not pipeline.steps("Metaspace"):
+        return None  # a lone space stays what it is, and may fuse with an unknown character
+    cuts, spaces_remain = False, not marking
     for step in pipeline.splitters:
         kind, behavior = step["type"], step.get("behavior", "Isolated")
         if kind in ("WhitespaceSplit", "Whitespace", "BertPreTokenizer") and spaces_remain:
