@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tokmap
@@ -24,6 +24,8 @@ def covered(encoding):
 
 @every_tokenizer
 @given(text=strategies.texts, trim=st.booleans())
+@example(text="\u0600A\u0301A", trim=False)
+@example(text="the" + "\u0651\u0650" * 4, trim=False)
 def test_the_kernels_equal_their_twin(name, text, trim):
     tokenizer = reference(name)
     encoding = tokenizer.encode(text, add_special_tokens=False, trim_spans=trim)

@@ -6,10 +6,13 @@ from collections import namedtuple
 import regex
 
 from tokmap._kernels.common.flags import ADDED, SPECIAL
+from tokmap.align.cluster_table import MAX_SPLIT_CHARS
 from tokmap.align.walking import tables_of
 
 Seen = namedtuple("Seen", "byte start end is_blank run")
 JOINS = r"[\p{M}\p{Cn}\u200c\u200d\u0e33\u0eb3\u1160-\u11ff\u3131-\u318e\ud7b0-\ud7ff\uff9e-\uffdc]"
+# SentencePiece goes by graphemes, so a sign before a letter can keep it from its accent.
+PREPENDED = rf"(?:\p{{GCB=Prepend}}+(?=[^<\[]{JOINS}))?"
 
 
 def is_blank(character):
@@ -22,7 +25,7 @@ def smallest_parts(cluster, normalize):
         or normalize(cluster) == cluster.encode()
     ):
         return list(cluster) if normalize(cluster) != cluster.encode() else [cluster]
-    for cut in range(1, len(cluster)):
+    for cut in range(1, len(cluster) if len(cluster) <= MAX_SPLIT_CHARS else 0):
         if normalize(cluster[:cut]) + normalize(cluster[cut:]) == normalize(cluster):
             return [cluster[:cut], *smallest_parts(cluster[cut:], normalize)]
     return [cluster]
@@ -37,7 +40,7 @@ def bytes_seen(match_rules, text):
     choices = [regex.escape(each) for each in match_rules.barriers.strings if each in text]
     choices += [match_rules.joined.pattern] if match_rules.joined else []
     units, at = [], 0
-    for cluster in regex.findall("|".join([*choices, f"(?s:.){JOINS}*"]), text):
+    for cluster in regex.findall("|".join([*choices, f"{PREPENDED}(?s:.){JOINS}*"]), text):
         for part in smallest_parts(cluster, normalize):
             out, end = normalize(part), at + len(part.encode())
             if units and not out and all(unicodedata.category(c)[0] == "M" for c in part):
