@@ -26,6 +26,8 @@ def covered(encoding):
 @given(text=strategies.texts, trim=st.booleans())
 @example(text="\u0600A\u0301A", trim=False)
 @example(text="the" + "\u0651\u0650" * 4, trim=False)
+@example(text="</s>▁ ", trim=False)
+@example(text="</s>▁\n", trim=False)
 def test_the_kernels_equal_their_twin(name, text, trim):
     tokenizer = reference(name)
     encoding = tokenizer.encode(text, add_special_tokens=False, trim_spans=trim)

@@ -81,7 +81,9 @@ def align(match_rules, text, ids, trim):
         return seen[position].start if position < len(seen) else len(raw)
 
     def after_whitespace(position):
-        return next((i for i in range(position, len(seen)) if not seen[i].is_blank), len(seen))
+        """That which an added token strips, which a typed marker is not."""
+        is_stripped = [x.is_blank and raw[x.start : x.end] != "▁".encode() for x in seen]
+        return [*is_stripped, False].index(False, position)
 
     def literal_start(index, position, earliest):
         if not vocabulary.flags[ids[index]] & ADDED:
