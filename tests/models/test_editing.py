@@ -1,6 +1,7 @@
 """`edit_attention` and `knock_out` against eager attention with a factor on each weight."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import threading
@@ -241,6 +242,14 @@ def test_a_pass_in_another_thread_is_edited():
         thread.start()
         thread.join()
         assert_close(found[0], model(**BATCH.model_inputs("pt")).logits)
+
+
+def test_no_copy_of_the_model_takes_an_edit_out_of_its_block():
+    with (
+        tokmap.edit_attention(tiny("llama"), BATCH.groups()),
+        pytest.raises(tokmap.TokmapError, match="before or after the block"),
+    ):
+        copy.deepcopy(tiny("llama"))
 
 
 def test_a_pass_over_other_ids_is_an_error():

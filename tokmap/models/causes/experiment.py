@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,11 +55,12 @@ class Experiment:
             and job.attention.in_blocks
             and not (job.as_given or job.extras or self._is_long)
         ) and not job.trials.found(mixes_outside_attention)
+        ids = base.by_token[f"{model.sides[0]}input_ids"][0]
+        self.is_image = np.isin(ids, list(model.placeholder_ids.values()))  # in the first row
         # No pass resumes inside an image, whose pixels would have to be cut.
-        is_image = np.isin(
-            base.by_token[f"{job.side}input_ids"][0], list(model.placeholder_ids.values())
-        )
-        self._earliest = int(np.flatnonzero(is_image).max(initial=0)) + 1
+        self._earliest = int(np.flatnonzero(self.is_image).max(initial=0)) + 1
+        # Half precision rounds by the shape of the pass, so each pass then needs a clean row.
+        self._rounds_by_shape = model.rounding > 1e-3
 
     def advance(self, share: float) -> None:
         share = min(share, self._share_left)
@@ -69,24 +71,15 @@ class Experiment:
         """(R, V, Gt). The work is this `share` of the rows' progress."""
         count, rows = len(variants.starts), self.base.rows
         falls = np.zeros((len(rows), count, self.target.groups.shape[1]))
-        waiting = np.argsort(variants.starts, kind="stable")
-        # To record a prefix takes a pass, which the variants must then save.
-        resumes = bool(self._recorded) or variants.starts.sum() > self.width
-        resumes &= self.target.takes_copies and (
-            self.target.pads_safely or not variants.changes_lengths
-        )
+        waiting, resumes = np.argsort(variants.starts, kind="stable"), self._resumes(variants)
         while len(waiting):
             prefix = self.prefix(int(variants.starts[waiting[0]])) if resumes else None
             most = self._most_copies(prefix, variants)
-            # Half precision rounds by the shape of the pass, so each then has a clean row too.
-            has_clean = most > 1 and (self._clean is None or self.job.model.rounding > 1e-3)
-            has_clean |= prefix is not None and not self._has_resumed
-            room = max(most - has_clean, 1)
-            chosen = waiting[: -(-len(waiting) // -(-len(waiting) // room))]
-            terms = self._terms(
-                variants, np.append([CLEAN] * has_clean, chosen).astype(int), prefix
-            )
-            if terms is None:
+            has_clean = self._needs_clean_row(prefix, most)
+            passes = ceil(len(waiting) / max(most - has_clean, 1))
+            chosen = waiting[: ceil(len(waiting) / passes)]
+            terms = self._terms(variants, np.append(CLEAN, chosen) if has_clean else chosen, prefix)
+            if terms is None:  # the model resumed wrongly, so these run again as whole passes
                 continue
             if has_clean:
                 clean, terms = terms[:, :1], terms[:, 1:]
@@ -96,6 +89,16 @@ class Experiment:
             falls[:, chosen], waiting = clean - terms, waiting[len(chosen) :]
             self.advance(share * len(chosen) / count)
         return self.target.by_group(rows, falls)
+
+    def _resumes(self, variants: Variants) -> bool:
+        """To record a prefix takes a pass, which the variants must then save."""
+        target, pays = self.target, bool(self._recorded or variants.starts.sum() > self.width)
+        return pays and target.takes_copies and (target.pads_safely or not variants.changes_lengths)
+
+    def _needs_clean_row(self, prefix: Prefix | None, most_copies: int) -> bool:
+        if prefix and not self._has_resumed:  # for the check in `run`
+            return True
+        return most_copies > 1 and (self._clean is None or self._rounds_by_shape)
 
     def takes_copies(self, prefix: Prefix | None) -> bool:
         has_pixels = self.job.has_images and prefix is None
@@ -109,9 +112,7 @@ class Experiment:
             CPU_TOKENS if job.model.device.type == "cpu" else job.most_tokens
         )
         computed = len(self.base.rows) * (self.width - (prefix.length if prefix else 0))
-        return max(
-            min(tokens // computed, MOST_COLUMNS // self.width), 1 + (job.model.rounding > 1e-3)
-        )
+        return max(min(tokens // computed, MOST_COLUMNS // self.width), 1 + self._rounds_by_shape)
 
     def _reference(self, variants: Variants, prefix: Prefix | None) -> Array:
         """The clean terms, with 0 for those that a pass from this prefix does not reach."""

@@ -74,10 +74,7 @@ class Removal:
                 self._members[:, base.columns(self._side, 0 * tokens, tokens)]
             )
             self.counts[groups[terms], holders] = False
-        is_image = np.isin(
-            base.by_token[f"{self._side}input_ids"][0], list(model.placeholder_ids.values())
-        )
-        if self.deletes and self._members[:, is_image].any():
+        if self.deletes and self._members[:, experiment.is_image].any():
             raise InputError(
                 f"a source in row {self.row} has tokens of an image, which cannot be deleted: "
                 'they can be hidden, with removal="hide" or "mask"'

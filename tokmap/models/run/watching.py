@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -82,6 +82,12 @@ class Watcher:
         self._entered: list[Any] = []
         self._hooks, self._pass = ExitStack(), ExitStack()
         self._thread, self._strips_attention = 0, False
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "a model cannot be copied or pickled inside edit_attention or capture_attention, since "
+            "the copy would keep their hooks: do it before or after the block"
+        )
 
     @contextmanager
     def holding(self, block: Block) -> Iterator[None]:
