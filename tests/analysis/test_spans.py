@@ -81,16 +81,24 @@ def test_labels_by_definition(case, scheme):
         cut = tokmap.label_spans(spans, windows, scheme=scheme, sequence=sequence)
     assert [row.tolist() for row in found] == list(expected)
 
-    # Where a token is in two spans, a window cannot know which the token before its own went to.
+    # A window knows only the characters of the token before its own: not that it went to another
+    # span, nor that it is a typed special token, which has no label.
     for text, row in zip(spans, whole, strict=True):
-        for _, (start, end) in plain_spans.tokens_of(row, sequence):
-            if sum(span[0] < end and start < span[1] for span in text) > 1:
+        for at in np.flatnonzero(row.sequence_ids == sequence):
+            start, end = row.char_spans[at]
+            if sum(span[0] < end and start < span[1] for span in text) + row.special_mask[at] > 1:
                 return
     numbers = {label: i for i, label in enumerate([-100, *BIOES])}
     packed = np.array([numbers[label] for row in cut for label in row], float)
     # The mean shows it if two windows differ on a token.
     stitched = tokmap.stitch(packed, windows, policy="mean")[0]
     assert stitched.tolist() == [numbers[label] for row in expected for label in row]
+
+
+def test_a_window_after_a_typed_special_token_starts_inside_the_span_that_holds_it():
+    windows = reference("roberta").encode_batch(["a<s>b c"], add_special_tokens=False).windows(2, 0)
+    labels = tokmap.label_spans([[(1, 7, "PER")]], windows)
+    assert labels.tolist() == [["O", -100], ["I-PER", "I-PER"]]
 
 
 @given(cases(), st.sampled_from(["first", "own"]), st.integers(2, 20), st.sampled_from("fd"))
