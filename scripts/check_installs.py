@@ -1,10 +1,11 @@
 """Installs tokmap as users do, into fresh environments outside the checkout, and runs it.
 
-The checks are `wheel`, `sdist`, `git` (of the last commit), each extra by its name, `hooks` (the
-manual's page on TransformerLens and nnsight, with their newest releases), and three that also run
-tests: `lowest`, on the lowest versions declared; `lowest-models`, on the lowest transformers, which
-is apart because it lifts other packages; and `newest`, on the newest Python that conda-forge has,
-which needs micromamba. Arguments choose among them.
+The checks are `wheel`, `sdist`, `git` (of the last commit), each extra by its name (`images` with
+the lowest Pillow), `hooks` (the manual's page on TransformerLens and nnsight, with their newest
+releases), and three that also run tests: `lowest`, on the lowest versions declared;
+`lowest-models`, on the lowest transformers, which is apart because it lifts other packages; and
+`newest`, on the newest Python that conda-forge has, which needs micromamba. Arguments choose among
+them.
 
 Four checks run `attribute`. From the wheel, `models` has the newest transformers and
 `lowest-models` the lowest. From the git URL, `git-models` and `git-lowest-models` do the same.
@@ -40,7 +41,7 @@ TORCH = next(line for line in (ROOT / "constraints.txt").read_text().split() if 
 TEST_TOOLS = ("pytest", "hypothesis")
 # Images are read by a processor of transformers.
 MODEL_EXTRAS = ["models", "images"]
-MODEL_STACK = ("transformers", "tokenizers", "huggingface_hub", "pillow")
+MODEL_STACK = ("transformers", "tokenizers", "huggingface_hub")
 TOKENIZER_TOOLS = ("sentencepiece", "protobuf", "sacremoses", "mistral-common")
 MODEL_TESTS = ("tests/backends", "tests/cli", "tests/models", "tests/tokenizer")
 
@@ -56,6 +57,10 @@ def distributions(folder: Path) -> tuple[Path, Path]:
     return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
 
 
+def lowest(*names: str) -> list[str]:
+    return [each for each in requirements(MODEL_EXTRAS, lowest=True) if each.startswith(names)]
+
+
 def check(name: str, folder: Path, dist: Path) -> None:
     python = folder / "env" / "bin" / "python"
     if name == "newest":
@@ -64,9 +69,7 @@ def check(name: str, folder: Path, dist: Path) -> None:
     else:
         run(sys.executable, "-m", "venv", "env", cwd=folder)
     extras = [name] if name in EXTRAS else []
-    floors = [
-        each for each in requirements(MODEL_EXTRAS, lowest=True) if each.startswith(MODEL_STACK)
-    ]
+    floors = lowest(*MODEL_STACK)
 
     if name == "git":
         wanted = [f"git+{ROOT.as_uri()}"]
@@ -77,7 +80,7 @@ def check(name: str, folder: Path, dist: Path) -> None:
         wanted = [f"tokmap[models] @ {url}", *(floors if "lowest" in name else [])]
     elif name == "images":
         extras = MODEL_EXTRAS
-        wanted = [f"{distributions(dist)[1]}[models,images]"]
+        wanted = [f"{distributions(dist)[1]}[models,images]", *lowest("pillow")]
     elif name == "sdist":
         wanted = [distributions(dist)[0]]
     elif name == "hooks":

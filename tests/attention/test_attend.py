@@ -137,6 +137,8 @@ def test_nothing_is_read_back_from_a_device(groups_by):
     )
     found = tokmap.attend(q, q[:, :2], groups, causal=True)
     assert (found.shape, found.device) == ((1, 4, *groups.counts, *groups.counts), q.device)
+    with pytest.raises(ValueError, match="mask is on cpu, but q is on meta"):
+        tokmap.attend(q, q, groups, causal=False, mask=torch.ones(40, 40, dtype=torch.bool))
 
 
 @pytest.mark.parametrize(

@@ -189,6 +189,13 @@ def test_attribute(family, removal):
         close(found[..., group][has_it], expected[has_it])
 
 
+def test_a_whole_image_is_removed_even_if_it_starts_its_row(family):
+    batch, model = answered(family)[-1:], tiny(family)[2]
+    given = model, batch.last_turn(), batch.groups("image").select(0)
+    expected = tokmap.knock_out(*given, layers="together", heads="together")
+    close(tokmap.attribute(*given, removal="mask").flatten(), expected.flatten())
+
+
 def test_deleting_takes_text_but_no_image(family):
     (tok, _, model), image = tiny(family), noise(50, 70)
 

@@ -222,6 +222,8 @@ def test_whisper_takes_its_audio_as_inputs():
         own = built(**audio, decoder_input_ids=ids, output_attentions=True)
     given = {"inputs": audio, "max_tokens": 1}
     assert_close(score(built, batch, **given), of_logits(own.logits, batch))
+    encoded = {"encoder_outputs": own.encoder_last_hidden_state}
+    assert_close(score(built, batch, inputs=encoded), of_logits(own.logits, batch))
     expected = tokmap.pool_attention(own.decoder_attentions, batch)
     assert_close(tokmap.read_attention(built, batch, **given), expected)
     for part in (

@@ -118,13 +118,76 @@ def test_a_text_that_explains_itself(removal):
         assert_close(values[:, 1, 0], found[:, 1, 0], atol=0.03)  # its only source
 
 
-def test_an_answer_right_after_its_last_source_is_masked():
-    """Its first token is predicted inside that source, which hiding would leave as it is."""
-    words = BATCH.groups()
-    given = tiny("llama"), words.select(3), words.select([0, 1, 2])
-    assert_close(
-        *(tokmap.attribute(*given, method="each", removal=each) for each in ("hide", "mask"))
-    )
+@pytest.mark.parametrize(
+    ("target", "sources"),
+    [
+        (BATCH.groups().select(3), BATCH.groups().select([0, 1, 2])),
+        (BATCH.find([["Gh ij."], ["Nop q."]]), BATCH.groups()),
+        (BATCH.groups("sentence").select(2), BATCH.groups("sentence").select([0, 1])),
+        (BATCH.find([["Ef"], ["Nop"]]).select(0), BATCH.groups("token")),
+        (BATCH.find([["K"], ["Y"]], whole_words=False), BATCH.groups("sentence")),
+    ],
+)
+def test_a_source_in_which_the_target_is_predicted_is_deleted(target, sources):
+    """No edit of attention takes a position's own token from it."""
+    built = tiny("llama")
+    found = tokmap.attribute(built, target, sources, method="each")
+    expected = plain_attribution(built, target, sources, "delete")
+    before = sources.positions() < target.positions("first")
+    before = torch.tensor(before & sources.mask)[:, None]
+    assert_close(found, expected.where(before, 0))
+    with pytest.raises(ValueError, match=r'predicted inside source \d.* removal="mask"'):
+        tokmap.attribute(built, target, sources, method="gradient")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lead", ["", "It was late, and the boats were out at sea. " * 4])
+def test_the_word_just_before_the_target_is_credited(lead):
+    built = model("distilbert/distilgpt2", "AutoModelForCausalLM")
+    batch = reference("gpt2").encode_batch([f"{lead}Yesterday we met Barack Obama"], add_bos=True)
+    nats = tokmap.attribute(built, batch.find(["Obama"]), batch.groups())[0, 0]
+    assert batch.words(0)[nats.argmax()] == "Barack"
+    assert nats.max() > 8
+
+
+def test_deleting_many_sources_that_are_parts_of_targets(monkeypatch):
+    batch = plain.letters().encode_batch(["A b c d e f g h i j k l m n o. " * 3])
+    given = tiny("lfm2"), batch.groups("sentence").select([1, 2]), batch.groups()
+    monkeypatch.setattr(stages, "WEIGHTS", np.array([1, 0, 0])[:, None, None])  # the fall alone
+    assert_close(tokmap.attribute(*given), tokmap.attribute(*given, method="each"))
+    with pytest.raises(ValueError, match="target 0 of row 0 has tokens in 16 sources"):
+        tokmap.attribute(*given, method="sample")
+
+
+def test_a_classifier_that_takes_the_mean_of_all_tokens_gets_them_deleted():
+    ids = {"cls_token_id": 0, "sep_token_id": 2}
+    sources = plain.letters("<s> $A </s>").encode_batch(TEXTS).groups("sentence")
+    pytest.importorskip("transformers", "5.27", "before that, it may lack the interface")
+    for pooling, removal in ("mean", "delete"), ("cls", "mask"):
+        built = editable("modernbert", "SequenceClassification", classifier_pooling=pooling, **ids)
+        found = tokmap.attribute(built, 0, sources)
+        assert torch.equal(found, tokmap.attribute(built, 0, sources, removal=removal))
+
+
+def test_an_activated_lora_is_given_whole_rows():
+    peft = pytest.importorskip("peft", "0.18")
+    batch = plain.letters().encode_batch(["ab cd Q ef gh ij kl x"])
+    options = {"target_modules": ["k_proj", "v_proj"], "init_lora_weights": False, "r": 4}
+    options["alora_invocation_tokens"] = [int(batch.ids[batch.find(["Q"]).positions().item()])]
+    built = peft.get_peft_model(causal(), peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    given = built.eval(), batch.find(["x"]), batch.groups().select(slice(-1))
+    found = tokmap.attribute(*given, method="each", removal="delete", max_tokens=20)
+    expected = [deleted_fall(*given[:2], each, 0) for each in removable(given[2])[0]]
+    assert_close(found[0, 0], torch.cat(expected))
+
+
+def test_inputs_with_a_value_for_each_source_token_cannot_lose_tokens():
+    built, source, target = seq2seq("bart")
+    inputs = {"inputs_embeds": torch.zeros(*source.matrix("ids").shape, 32)}
+    with pytest.raises(ValueError, match="has a value for each token"):
+        tokmap.attribute(built, target.groups(), source.groups(), removal="delete", inputs=inputs)
+    with pytest.raises(ValueError, match="encoder_outputs, but that comes from the batch"):
+        tokmap.score(built, target, source=source, inputs={"encoder_outputs": torch.zeros(2, 9)})
 
 
 @pytest.mark.parametrize("model_type", ["bert", "llama"])
@@ -139,7 +202,7 @@ def test_a_classifier(model_type, removal):
     )
     clean = oracle.outputs(built, batch).logits.log_softmax(1)[:, 1]
     for source in range(members.shape[1]):
-        if removal == "delete":
+        if removal == "delete" or model_type == "llama":  # a decoder reads its last source's end
             rows = (without(batch, members[row, source], row)[0] for row in range(2))
             logits = torch.cat([oracle.outputs(built, each).logits for each in rows])
         else:
@@ -170,7 +233,7 @@ def test_gradients_are_taken_under_inference_mode():
     assert_close(*(tokmap.attribute(each, target, sources) for each in (frozen, built)))
 
 
-def test_a_layer_that_passes_no_gradient_is_named_and_the_default_does_without():
+def test_a_layer_that_passes_no_gradient_is_named_and_the_default_does_without(monkeypatch):
     class RoundingLinear(torch.nn.Linear):
         def forward(self, states):
             return super().forward(states.detach())
@@ -181,7 +244,10 @@ def test_a_layer_that_passes_no_gradient_is_named_and_the_default_does_without()
     for call in tokmap.attribute, tokmap.knock_out:
         with pytest.raises(ValueError, match=r"2\.mlp\.down_proj passes none back"):
             call(*given, method="gradient")
-    assert_close(tokmap.attribute(*given), tokmap.attribute(*given, method="sample"))
+    monkeypatch.setattr(stages, "SCREENING", 50)
+    expected = tokmap.attribute(*given)
+    monkeypatch.undo()
+    assert_close(tokmap.attribute(*given), expected)
 
 
 def test_a_model_that_counts_positions_by_its_padding_id_is_not_taken_for_recurrent():
@@ -271,7 +337,8 @@ def test_the_default_credits_duplicates_and_sources_that_need_each_other(count):
     """On a made-up target, where 0 and 1 stand for each other, and 2 helps only beside either."""
 
     class Known:
-        counts, hides, deletes, variant_share = np.ones((1, count), bool), True, False, 0.05
+        counts, leaks = np.ones((1, count), bool), np.zeros(count, bool)
+        hides, has_gradients, variant_share = True, True, 0.05
 
         def falls(self, removed, share=1):
             has_fact = ~removed[:, :2].all(1)

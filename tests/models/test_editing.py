@@ -20,7 +20,8 @@ from scripts import tiny_models
 from tests.models import plain_scores as plain
 from tests.models.test_any_model import Largest, causal
 from tests.models.test_reading import state_of
-from tokmap.models.causes import experiment
+from tests.support import reference
+from tokmap.models.causes import experiment, targets
 
 assert_close = functools.partial(
     torch.testing.assert_close, atol=2e-4, rtol=1e-4, check_dtype=False
@@ -416,6 +417,27 @@ def test_against_takes_the_word_in_the_targets_place():
         run(against=["b", "bc"])
     with pytest.raises(ValueError, match="'' in row 0, which is no single token"):
         run(against="")
+
+
+@pytest.mark.parametrize(
+    ("name", "word", "token"),
+    [
+        ("gpt2", ".", "."),
+        ("gpt2", " .", "Ġ."),
+        ("gpt2", "\n", "Ċ"),
+        ("gpt2", " ", "Ġ"),
+        ("gpt2", "café", "ĠcafÃ©"),
+        ("xlmr", "für", "▁für"),
+        ("xlmr", ",", ","),
+        ("mbert", "für", "für"),
+        ("bert", " Paris", "paris"),
+    ],
+)
+def test_against_spells_words_and_signs_as_the_vocabulary_does(name, word, token):
+    batch = reference(name).encode_batch(["It fell"], add_special_tokens=False)
+    vocabulary = batch._columns.vocabulary
+    found = targets._word_id(vocabulary, word, batch.tokens(0)[1], 0)
+    assert found == vocabulary.token_ids[token]
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("cross", "any cross attention"), ("x", "kind must")])

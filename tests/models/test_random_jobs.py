@@ -22,6 +22,7 @@ from scripts import plain_edits as oracle
 from scripts import tiny_models
 from tests.models import plain_scores as plain
 from tests.models.test_editing import tiny
+from tokmap.models.causes import stages
 
 assert_close = functools.partial(
     torch.testing.assert_close, atol=5e-4, rtol=1e-3, check_dtype=False, equal_nan=True
@@ -112,12 +113,16 @@ class Sources:
         self.target, self.members = case.members(target, row), case.members(sources, row)
         self.target[:, 0] = self.members[:, 0] = False
         self.is_later = self.members.any(0).flip(0).cumsum(0).flip(0) == 0
-        if removal == "hide" and (self.target[:, 1:] & ~self.is_later[:-1]).any():
+        comes_first = (self.target[:, None] & (self.members.cumsum(1) > 0)).any(2)
+        self.counts = comes_first & ~(self.target[:, None] & self.members).any(2)
+        predicted_in = (self.target[:, None, 1:] & self.members[:, :-1]).sum(2) * self.counts
+        explains_itself = (self.target & ~self.is_later).any()
+        least = self.target.sum(1, keepdim=True).clamp(min=1) if explains_itself else 1
+        if removal == "hide" and (predicted_in >= least).any():
+            removal = "delete"
+        elif removal == "hide" and (self.target[:, 1:] & ~self.is_later[:-1]).any():
             removal = "mask"
         self.removal = removal
-        is_after = self.members.cumsum(1) > 0
-        comes_first = (self.target[:, None] & is_after).any(2)
-        self.counts = comes_first & ~(self.target[:, None] & self.members).any(2)
 
     def links(self, source):
         return links(self.members[source], self.is_later if self.removal == "hide" else None)
@@ -171,16 +176,36 @@ def test_attribute(rng):
     if case.name == "lfm2" and method == "gradient":
         removal = "mask"
     meant = "delete" if case.name == "lfm2" and removal == "hide" else removal
-    case.has_hook &= meant != "delete"
     target = case.groups(2, rng.choice([0, 0.7, 0.7]))
-    sources = case.groups(3, 0, rng.choice([1, 0.6, 0.6])).select(slice(4))
+    sources = case.groups(3, 0, rng.choice([1, 0.7, 0.6, 0.6])).select(slice(4))
+    rows = [Sources(case, row, target, sources, meant) for row in case.rows]
+    options = {"method": method, "removal": removal, "max_tokens": case.max_tokens}
+    if any(each.removal == "delete" for each in rows):
+        case.has_hook = False
+        if method == "gradient":
+            with pytest.raises(ValueError, match=r"no gradient, in row .* predicted inside source"):
+                tokmap.attribute(case.model, target, sources, **options)
+            return
     with case.running() as model:
-        found = tokmap.attribute(
-            model, target, sources, method=method, removal=removal, max_tokens=case.max_tokens
-        )
+        found = tokmap.attribute(model, target, sources, **options)
+    for values, expected in zip(found, rows, strict=True):
+        assert_close(values, getattr(expected, method)().where(expected.counts, 0))
+
+
+@few
+@given(rngs)
+def test_the_default_gives_a_row_the_values_that_it_has_alone(monkeypatch, rng):
+    """With room for so few candidates that gradients must choose them."""
+    for name, value in ("FEWEST_CANDIDATES", 3), ("MOST_CANDIDATES", 5), ("SCREENING", 0):
+        monkeypatch.setattr(stages, name, value)
+    case, start = Case(rng), rng.choice([0, 0.8, 0.8])
+    target = case.batch.groups(within=case.groups(1, start))
+    sources = case.batch.groups("token", within=case.groups(1, 0, rng.choice([0.5, 0.7, 1])))
+    options = {"removal": rng.choice(["hide", "hide", "mask"]), "max_tokens": case.max_tokens}
+    found = tokmap.attribute(case.model, target, sources, **options)
     for row in case.rows:
-        expected = Sources(case, row, target, sources, meant)
-        assert_close(found[row], getattr(expected, method)().where(expected.counts, 0))
+        (alone,) = tokmap.attribute(case.model, target[[row]], sources[[row]], **options)
+        assert_close(found[row, : len(alone), : alone.shape[1]], alone)
 
 
 @few

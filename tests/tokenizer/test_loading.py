@@ -304,7 +304,8 @@ def test_padding_has_the_type_that_a_live_tokenizer_gives_it():
     ],
 )
 def test_files_give_type_ids_only_where_auto_tokenizer_does(name, config, model_type, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    # In transformers 4 the generic class gives type ids, which ModernBERT does not take.
+    transformers = pytest.importorskip("transformers", "5" if model_type == "modernbert" else None)
     shutil.copyfile(tokenizer_file(name), tmp_path / "tokenizer.json")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -4,7 +4,7 @@ from numbers import Real
 from typing import Any, cast
 
 from tokmap._arguments import check_choice
-from tokmap._arrays import Library, Values, describe, find_library, float_library, is_like
+from tokmap._arrays import Values, describe, find_library, float_library, is_like, library_of
 from tokmap._errors import InputError, InputTypeError
 from tokmap.attention.blocks import run_blocks
 from tokmap.attention.masks import Band
@@ -62,8 +62,8 @@ def attend(
         ):
             raise InputError(f"{name} must be a positive number or None, not {number!r}")
 
-    masks = [] if mask is None else [_broadcasting("mask", mask, shape, library)]
-    biases = [] if bias is None else [_broadcasting("bias", bias, shape, library)]
+    masks = [] if mask is None else [_broadcasting("mask", mask, shape, q)]
+    biases = [] if bias is None else [_broadcasting("bias", bias, shape, q)]
     if keys._batch._columns.tokens.has_padding:
         masks.append(
             library.from_numpy(keys._batch.matrix("attention_mask")[:, None, None] != 0, q)
@@ -109,9 +109,11 @@ def _check_shapes(q: Any, k: Any, queries: Groups, keys: Groups, causal: bool) -
     return *q.shape[:3], k.shape[2]
 
 
-def _broadcasting(name: str, array: Any, shape: tuple[int, ...], library: Library) -> Any:
-    if find_library(array) is not library:
+def _broadcasting(name: str, array: Any, shape: tuple[int, ...], q: Any) -> Any:
+    if find_library(array) is not (library := library_of(q)):
         raise InputTypeError(f"{name} must be an array of q's library, not {type(array).__name__}")
+    if library.name == "torch" and array.device != q.device:
+        raise InputError(f"{name} is on {array.device}, but q is on {q.device}")
     if (library.dtype_name(array) == "bool") != (name == "mask"):
         raise InputTypeError(
             f"{name} is {describe(array)}, but mask takes booleans and bias numbers to add"

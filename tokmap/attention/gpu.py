@@ -25,6 +25,8 @@ MOST_HEAD_SIZE, MOST_EDITS, MOST_ROWS = 256, 8, 65535
 ENOUGH_PROGRAMS, FEWEST_SPLIT_KEYS = 256, 1024
 # These have 163 KB of shared memory or more. The others since Ampere have 99 KB.
 LARGE_GPUS = (8, 0), (9, 0), (10, 0), (10, 3)
+# For older ones, such as the T4, Triton uses no tensor cores.
+OLDEST_GPU = 8, 0
 CHECKED_TOKENS, CHECKED_PREFIX = 144, 32
 
 _checked: set[Any] = set()
@@ -85,6 +87,7 @@ def can_use_gpu_kernel(work: Work) -> bool:
         and not scores.biases
         and max(work.edit_counts) <= MOST_EDITS
         and len(scores.q) <= MOST_ROWS
+        and capability_of(scores.q.device) >= OLDEST_GPU
         and (pooling is None or pooling.is_linear)
     )
 

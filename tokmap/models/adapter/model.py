@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_outputs import BaseModelOutput
 
 from tokmap._errors import InputError, InputTypeError, TokmapError
 from tokmap.models.adapter import private
@@ -224,6 +225,13 @@ class Model:
                 return int(original or config.max_position_embeddings)
         return None
 
+    @property
+    def searches_its_ids(self) -> bool:
+        """An activated LoRA looks for its invocation tokens, so it must be given whole rows."""
+        tables = (vars(module).get("peft_config") or {} for module in self.modules.values())
+        configs = (config for table in tables for config in table.values())
+        return any(getattr(config, "alora_invocation_tokens", None) for config in configs)
+
     @cached_property
     def most_positions(self) -> int | None:
         """The longest row, for a model that looks its positions up in a table."""
@@ -277,6 +285,8 @@ class Model:
             for name, each in inputs.items()
             if self.takes(name)
         }
+        if "encoder_outputs" in named:  # a bare tensor would be taken for a tuple of outputs
+            named["encoder_outputs"] = BaseModelOutput(named["encoder_outputs"])
         first = []
         if self.outer is not self.core:
             own = inspect.signature(self.outer.forward).parameters

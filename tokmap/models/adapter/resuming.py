@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,9 +13,13 @@ import transformers
 
 from tokmap.attention.output import attention_output
 from tokmap.models.adapter import private
+from tokmap.models.adapter.head import logits_in
 from tokmap.models.adapter.interface import Attended, AttentionCall, as_output, intercepting
 from tokmap.models.adapter.model import Model, distance
 from tokmap.models.adapter.probing import Trials
+
+# The position of the made-up token that a trial hides.
+HIDDEN = 2
 
 
 class CountingCache(transformers.DynamicCache):  # type: ignore[misc]
@@ -55,20 +59,29 @@ def towers_cached(model: Model, cache: dict[Any, Any]) -> Iterator[None]:
 
 def mixes_outside_attention(trials: Trials) -> bool:
     """Whether a token that no other can see still reaches them, by recurrence or convolution."""
-    model, side, hidden = trials.model, trials.model.sides[-1], 2
+    return _leaks(trials, lambda inputs: trials.backbone_outputs(inputs)[0][:, HIDDEN + 1 :])
+
+
+def classifies_by_hidden_tokens(trials: Trials) -> bool:
+    """Whether such a token still reaches an encoder's labels, as through a mean over all tokens."""
+    return _leaks(trials, lambda inputs: logits_in(trials.model.call(inputs)))
+
+
+def _leaks(trials: Trials, read: Callable[[Any], torch.Tensor]) -> bool:
+    model, side = trials.model, trials.model.sides[-1]
     inputs = {name: each[[0] * 4] for name, each in trials.inputs(is_padded=False).items()}
     ids = inputs[f"{side}input_ids"]
-    ids[1::2, hidden] = ids[0, hidden + 1]
+    ids[1::2, HIDDEN] = ids[0, HIDDEN + 1]
 
     def attend(turn: Any, call: AttentionCall) -> Attended:
         scores, length = call.scores(), ids.shape[1]
         if call.q.shape[2] == call.k.shape[2] == length:
             is_seen = torch.ones(4, 1, length, length, dtype=torch.bool, device=call.q.device)
-            is_seen[:2, :, :, hidden], is_seen[:2, :, hidden, hidden] = False, True
+            is_seen[:2, :, :, HIDDEN], is_seen[:2, :, HIDDEN, HIDDEN] = False, True
             scores = replace(scores, masks=[*scores.masks, is_seen])
         return as_output(attention_output(scores, call.v)), None
 
     with intercepting(model, attend):
-        states = trials.backbone_outputs(inputs)[0][:, hidden + 1 :]
+        states = read(inputs)
     leak, whole = distance(states[1], states[0]), distance(states[3], states[2])
     return leak > max(model.rounding, 1e-3) * whole

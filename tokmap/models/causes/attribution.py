@@ -1,7 +1,7 @@
 """`attribute` and `faithfulness`: which sources a target depends on, a row at a time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from tokmap._errors import InputError
 from tokmap.groups.groups import Groups, as_groups
 from tokmap.models.adapter.attention_layers import Kind, Layers
 from tokmap.models.adapter.model import Model
-from tokmap.models.causes.derivatives import NoGradientError
 from tokmap.models.causes.experiment import experiments
 from tokmap.models.causes.fitting import linear_fit, random_halves, rank_correlation
 from tokmap.models.causes.removal import Removal, edited_layers
@@ -59,15 +58,24 @@ def attribute(
 def _values(removal: Removal, method: str, samples: int | None, rng: np.random.Generator) -> Array:
     """(Gt, Gs)"""
     is_used = removal.counts.any(0)
+    if method == "auto":
+        return in_stages(removal)
     if method == "gradient":
+        if removal.deletes:
+            raise InputError(
+                f"deleting has no gradient, in row {removal.row}{removal.why_deleted()}"
+            )
         return np.asarray(removal.derivatives(np.zeros((1, len(is_used)), bool))[0])
     if method == "each":
         values = np.zeros(removal.counts.shape)
         values[:, is_used] = removal.falls(np.diag(is_used)[is_used]).T
         return values
-    with suppress(NoGradientError):
-        if method == "auto" and (staged := in_stages(removal)) is not None:
-            return staged
+    held = (removal.holds & is_used).sum(1) * removal.counts.any(1)
+    if removal.deletes and held.max() > 1:
+        raise InputError(
+            f"target {held.argmax()} of row {removal.row} has tokens in {held.max()} sources, so "
+            'most random halves would delete some of it: pass method="auto" or "each"'
+        )
     count = samples or max(2 * int(is_used.sum()), FEWEST_SAMPLES)
     removed = random_halves(rng, count, len(is_used)) & is_used
     return linear_fit(removed, removal.falls(removed), removal.counts)
@@ -132,8 +140,6 @@ def _removals(
     target: Target, sources: Groups, layers: dict[Kind, Layers], hides: bool, gradients: bool
 ) -> Iterator[Iterator[Removal]]:
     """One for each row that has a source which can count."""
-    if not layers:
-        target.job.check_may_cut("rows without a source")
     has_sources: Any = sources.mask.any(1)
     with working(target.job, sources._plan.shape[1], gradients) as advance:
         rows = (

@@ -53,7 +53,7 @@ class Experiment:
             len(base.rows) == 1
             and target.is_causal
             and job.attention.in_blocks
-            and not (job.as_given or job.extras or self._is_long)
+            and not (job.as_given or job.extras or self._is_long or model.searches_its_ids)
         ) and not job.trials.found(mixes_outside_attention)
         ids = base.by_token[f"{model.sides[0]}input_ids"][0]
         self.is_image = np.isin(ids, list(model.placeholder_ids.values()))  # in the first row

@@ -11,7 +11,7 @@ from tokmap._arrays import to_numpy
 from tokmap._errors import InputError
 from tokmap.groups.groups import Groups
 from tokmap.models.adapter.attention_layers import Kind, Layers
-from tokmap.models.adapter.resuming import mixes_outside_attention
+from tokmap.models.adapter.resuming import classifies_by_hidden_tokens, mixes_outside_attention
 from tokmap.models.causes.derivatives import Links, take_derivatives
 from tokmap.models.causes.editing import editable_layers, turns_of
 from tokmap.models.causes.experiment import CLEAN, Experiment, Variants
@@ -35,10 +35,11 @@ def edited_layers(target: Target, removal: str) -> dict[Kind, Layers]:
     layers = {k: editable_layers(model, job.attention, k, '. Pass removal="delete"') for k in kinds}
     if isinstance(target, Label) and model.has_decoder:
         raise InputError(f'{model.name} also gives its text to its decoder: pass removal="delete"')
-    is_leaky = (
-        removal == "hide" and not model.has_decoder and job.trials.found(mixes_outside_attention)
-    )
-    return {} if is_leaky else layers
+    if removal == "mask" or model.has_decoder:
+        return layers
+    if isinstance(target, Label) and not target.is_causal:
+        return {} if job.trials.found(classifies_by_hidden_tokens) else layers
+    return {} if job.trials.found(mixes_outside_attention) else layers
 
 
 class Removal:
@@ -54,36 +55,74 @@ class Removal:
         self._numbers = numbers = base.positions[self._side][0]
         is_causal = self.target.is_causal or model.sides == ["decoder_"]
         if is_causal:  # the first token is a sink, without which the model breaks
-            self._members[:, numbers == 0] = False
+            self._members[:, (numbers == 0) & ~experiment.is_image] = False
         self._last = int(np.flatnonzero(self._members.any(0)).max(initial=-1))
 
         groups, tokens, outputs = self.target.tokens(self.row)
-        self.hides = (
-            hides and bool(layers) and is_causal and bool((outputs > numbers[self._last]).all())
-        )
-        self.deletes = not layers
-        # (Gt, Gs) Whether the source can count for the target.
+        # (Gt, Gs) Whether the source can count for the target, and whether it has tokens of it.
         self.counts: Any = np.zeros((self.target.width, len(self._members)), bool)
+        self.holds = self.counts.copy()
         self.counts[groups] = self._members.any(1)
         if not model.has_decoder and not isinstance(self.target, Label):
             ends = np.zeros(self.target.width, int)
             np.maximum.at(ends, groups, tokens)
             if is_causal:
                 self.counts &= numbers[self._members.argmax(1)] < ends[:, None]
-            holders, terms = np.nonzero(
-                self._members[:, base.columns(self._side, 0 * tokens, tokens)]
-            )
-            self.counts[groups[terms], holders] = False
-        if self.deletes and self._members[:, experiment.is_image].any():
+            self.holds = self._count_inside(groups, tokens) > 0
+            self.counts &= ~self.holds
+
+        may_hide = hides and bool(layers) and is_causal
+        self.hides = may_hide and bool((outputs > numbers[self._last]).all())
+        self.leaks = self._leaks(sources) if may_hide else np.zeros(len(self._members), bool)
+        self.deletes = not layers or bool(self.leaks.any())
+        if self.deletes and self.counts.any():
+            self._check_may_delete()
+
+    def _count_inside(self, groups: Array, numbers: Array) -> Array:
+        """(Gt, Gs) How many of these tokens, each listed with its target, are in each source."""
+        columns = self.experiment.base.columns(self._side, 0 * numbers, numbers)
+        counts = np.zeros(self.counts.shape, int)
+        holders, terms = np.nonzero(self._members[:, columns])
+        np.add.at(counts, (groups[terms], holders), 1)
+        return counts
+
+    def _leaks(self, sources: Groups) -> Array:
+        """(Gs,) Those in which a target is predicted. No edit of attention takes them from it.
+
+        Passages that explain each other are masked all the same, as is usual for reasoning traces,
+        since that misses only the first token of the next.
+        """
+        groups, tokens, outputs = self.target.tokens(self.row)
+        inside = self._count_inside(groups, outputs) * self.counts
+        is_leak = inside > 0
+        if is_leak.any() and tokens.min() <= self._numbers[self._last]:
+            is_whole = inside == np.bincount(groups, minlength=len(inside))[:, None]
+            is_leak &= is_whole | (sources[[self.row]].word_ids[0] >= 0)
+        return np.asarray(is_leak.any(0))
+
+    def _check_may_delete(self) -> None:
+        if self._members[:, self.experiment.is_image].any():
             raise InputError(
-                f"a source in row {self.row} has tokens of an image, which cannot be deleted: "
-                'they can be hidden, with removal="hide" or "mask"'
+                f"a source in row {self.row} has tokens of an image, which cannot be deleted"
+                + (self.why_deleted() or ': they can be hidden, with removal="hide" or "mask"')
             )
+        self.experiment.job.check_may_cut("rows without a source", self._side)
+
+    def why_deleted(self) -> str:
+        """The end of an error, if it is a leak that makes this row's sources be deleted."""
+        return bool(self.leaks.any()) * (
+            f". A target is predicted inside source {self.leaks.argmax()}, which only deleting "
+            'takes away. Leave that source out, or pass removal="mask" to cut attention alone'
+        )
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._layers)
 
     @property
     def variant_share(self) -> float:
         """The tokens that a variant computes, as a share of the row's."""
-        return 1 - (self._last + 1) / len(self._numbers) if self.hides else 1
+        return float(self._is_later[self._numbers >= 0].mean()) if self.hides else 1
 
     def falls(self, removed: Array, share: float = 1) -> Array:
         """(V, Gt), for `(V, Gs)` sets of sources. It is NaN for a target that lost own tokens."""
@@ -110,8 +149,9 @@ class Removal:
         which each gets the part through its own outputs, and an equal share of the rest.
         """
         experiment, target, copies = self.experiment, self.target, len(removed)
-        is_split = not by_target and self.hides and target.width > 1
         sums = target.groups[self.row] == np.arange(target.width)[:, None]
+        count = int(sums.any(1).sum())  # other rows may have more targets
+        is_split = not by_target and self.hides and count > 1
         sums = sums.any(0, keepdims=True) if is_split else sums
         keys = np.broadcast_to(self._members, (copies, *self._members.shape))
         found = np.zeros(
@@ -135,7 +175,7 @@ class Removal:
         edits = self._edits(removed) if removed.any() else ()
         if not take_derivatives(experiment, links, sums, add, inputs, edits, prefix):
             return self.derivatives(removed, by_target)
-        return found[:, 0, :-1] + found[:, 0, -1:] / target.width if is_split else found[:, :, 0]
+        return found[:, 0, :-1] + found[:, 0, -1:] / count if is_split else found[:, :, 0]
 
     def _queries(self, kind: Kind, is_split: bool) -> Array | None:
         if kind == "cross":

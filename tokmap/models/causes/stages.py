@@ -5,10 +5,12 @@ left finds that, but is measured in a prompt unlike the real one. So the few bes
 two are removed in every combination, which gives their Shapley values within the real prompt.
 """
 
+from contextlib import suppress
 from math import comb
 
 import numpy as np
 
+from tokmap.models.causes.derivatives import NoGradientError
 from tokmap.models.causes.removal import Removal
 from tokmap.text.ragged import Array
 
@@ -22,21 +24,22 @@ FEWEST_CANDIDATES, MOST_CANDIDATES = 12, 24
 SCREENING = 4
 
 
-def in_stages(removal: Removal) -> Array | None:
-    """(Gt, Gs), or None for many sources that have no gradient to choose among them."""
+def in_stages(removal: Removal) -> Array:
+    """(Gt, Gs). Many sources that have no gradient to choose among them are all measured."""
     counts, is_used = removal.counts, removal.counts.any(0)
-    room = int(BUDGET / removal.variant_share - 2**PLAYERS) // 2
-    room = min(max(room, FEWEST_CANDIDATES), MOST_CANDIDATES) if removal.hides else MOST_CANDIDATES
+    room = MOST_CANDIDATES
+    if removal.hides:
+        room = int(BUDGET / removal.variant_share - 2**PLAYERS) // 2
+        room = min(max(room, FEWEST_CANDIDATES), MOST_CANDIDATES)
     values = np.zeros(counts.shape)
-    if is_used.sum() > room + SCREENING:
-        if removal.deletes:
-            return None
-        values = _by_gradients(removal)
-        is_used = _best(np.abs(values), room) & is_used
+    if removal.has_gradients and (is_used & ~removal.leaks).sum() > room + SCREENING:
+        with suppress(NoGradientError):
+            values = _by_gradients(removal)
+            is_used = _best(np.abs(values), counts, room) | removal.leaks
     singles = np.diag(is_used)[is_used]
     found = removal.falls(np.vstack([singles, is_used & ~singles, is_used]), 0.7)
     falls, rises = found[: len(singles)], found[-1] - found[len(singles) : -1]
-    players = _best((np.nan_to_num(falls) + np.nan_to_num(rises)).T * counts[:, is_used], PLAYERS)
+    players = _best((np.nan_to_num(falls) + np.nan_to_num(rises)).T, counts[:, is_used], PLAYERS)
     shapley = falls.copy()
     shapley[players] = _shapley_values(removal, singles[players], falls[players])
     # Under deletion a target may be among the sources, and has no value where it is gone.
@@ -61,14 +64,15 @@ def _by_gradients(removal: Removal) -> Array:
     """The mean of those with every source, and without the best, which brings a duplicate out."""
     none = np.zeros((1, removal.counts.shape[1]), bool)
     first = removal.derivatives(none, by_target=False)[0] * removal.counts
-    removed = np.stack([_best(first, 1), _best(first, 3)])
+    removed = np.stack([_best(first, removal.counts, count) for count in (1, 3)])
     later = removal.derivatives(removed, by_target=False) * removal.counts
     means: Array = (first + later.sum(0)) / (1 + (~removed).sum(0))
     return means
 
 
-def _best(values: Array, count: int) -> Array:
+def _best(values: Array, counts: Array, count: int) -> Array:
     """(Gs,) bool: that many of the sources, which all targets take in turns, best first."""
+    values = np.where(counts, values, -np.inf)
     ranks = (-values).argsort(1, "stable").argsort(1)
     order = np.lexsort((-values.max(0), np.where(values > 0, ranks, ranks.size).min(0)))
     return np.isin(np.arange(values.shape[1]), order[:count])

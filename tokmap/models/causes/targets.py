@@ -77,10 +77,9 @@ class Tokens(Target):
         batch, self.width = job.batches[job.side], 1 if as_one else plan.shape[1]
         self.is_causal, self.pads_safely = self.head.kind == "causal", not self.head.feels_padding
         is_whole = job.as_given or job.extras or job.has_images or job.model.most_padded_positions
-        self._ends_early, rows = (
-            self.is_causal and self.pads_safely and not is_whole,
-            plan.entry_rows,
-        )
+        is_whole = is_whole or job.model.searches_its_ids
+        self._ends_early = self.is_causal and self.pads_safely and not is_whole
+        rows = plan.entry_rows
         own = 0 * rows if as_one else owners(plan.offsets) - plan.row_offsets[rows]
         numbers = groups._batch.position_ids[plan.tokens] + added[rows]
         rows, own, numbers = np.unique(np.stack([rows, own, numbers]), axis=1)
@@ -254,23 +253,28 @@ def _rival_ids(
 
 
 def _word_id(vocabulary: Vocabulary, word: str, first: str, row: int) -> int:
-    """The word's token as it would stand in the place of the token `first`: with its space."""
-    known, bare = vocabulary.token_ids, word.strip()
-    markers = [each for each in SPACE_MARKERS if first.startswith(each)]
-    if first.startswith("##") and "##s" in known and not bare.startswith("##"):
+    """The word's token as it would stand in the place of the token `first`: with its space.
+
+    A sign or a line break is taken as it is typed, since most have no space before them.
+    """
+    known, bare = vocabulary.token_ids, word.strip(" ")
+    is_word, is_word_piece = bare[:1].isalnum(), "##s" in known
+    markers = [each for each in SPACE_MARKERS if is_word and first.startswith(each)]
+    if is_word and is_word_piece and first.startswith("##"):
         markers = ["##"]  # WordPiece marks what goes on within a word
-    if not markers:  # only the caller can say that a space comes first, if tokens carry theirs
-        markers = [each for each in SPACE_MARKERS if each in known and word.startswith(" ")] or [""]
+    if not markers and word.startswith(" ") and not is_word_piece:
+        markers = [each for each in SPACE_MARKERS if each in known]
     spellings = [bare]
-    if "Ġ" in known:  # a byte-level vocabulary writes a character for each byte
+    # A byte-level vocabulary writes a character for each byte. Others may have Ġ as a letter.
+    if "Ġ" in known and not (is_word_piece or "▁" in known):
         spellings = ["".join(map(chr, BYTE_LETTERS[list(bare.encode())]))]
     elif bare != bare.lower():
         words = "".join(
             vocabulary.tokens_of(np.flatnonzero(vocabulary.flags & (ADDED | SPECIAL) == 0))
         )
         spellings += [bare.lower()] * (not any(map(words.__contains__, "ABCDE")))
-    for token in (marker + spelling for marker in markers for spelling in spellings):
-        if word and token in known:
+    for token in (marker + spelling for marker in markers or [""] for spelling in spellings):
+        if (bare or word == " ") and token in known:
             return known[token]
     raise InputError(
         f"against is {word!r} in row {row}, which is no single token in the place of {first!r}: "

@@ -139,10 +139,9 @@ def check_extras(model: Model, extras: Any, rows: int | None) -> dict[str, torch
     """The caller's `inputs`, as tensors."""
     if not isinstance(extras, Mapping | None):
         raise InputTypeError(f"inputs must be a dict of tensors, not {type(extras).__name__}")
+    own = [side + each for side in model.sides for each in ("input_ids", "attention_mask")]
     for name, value in (extras or {}).items():
-        if name in [
-            side + each for side in model.sides for each in ("input_ids", "attention_mask")
-        ]:
+        if name in own or (name == "encoder_outputs" and model.has_decoder):
             raise InputError(f"inputs holds {name}, but that comes from the batch")
         if not model.takes(name):
             raise InputError(f"inputs holds {name!r}, which {model.name} does not take")

@@ -80,10 +80,10 @@ class Job:
                 "on rows or positions, pass max_tokens="
             )
 
-    def check_may_cut(self, what: str) -> None:
-        """Before work that takes tokens out of rows."""
+    def check_may_cut(self, what: str, side: str) -> None:
+        """Before work that takes tokens out of that side's rows."""
         self.check_may_rearrange(what)
-        width = self.given[self.side].lengths.max(initial=0)
+        width = self.given[side].lengths.max(initial=0)
         for name, tensor in self.extras.items():
             if tensor.shape[1:2] == (width,) and not self.model.encoder_input:
                 raise InputError(f"inputs[{name!r}] has a value for each token, unlike {what}")

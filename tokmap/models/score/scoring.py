@@ -62,7 +62,7 @@ class Scoring:
         window, overlap = check_window(job, options.window, options.overlap)
         self.is_windowed = self.batch.lengths.max(initial=0) > window
         if self.is_windowed:
-            job.check_may_cut(f"windows of {window} tokens")
+            job.check_may_cut(f"windows of {window} tokens", job.side)
             for image in placed_images(self.batch._columns):
                 if self.batch.lengths[image.row] > window:
                     raise InputError(
