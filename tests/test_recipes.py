@@ -1,4 +1,4 @@
-"""The manual's recipes give what plain torch gives, with token positions counted by hand."""
+"""The manual's recipes give what plain torch gives, with token positions counted piece by piece."""
 
 import functools
 import math
@@ -89,14 +89,14 @@ def test_reranking(eager):
 
 def test_lookback_ratios(eager):
     got = recipe("Features")
-    ids, (prompt, *claims) = encode(
-        "Ada sailed to Oslo in May. Summary:", " Ada went to Oslo.", " She has two dogs."
+    ids, (prompt, _, *claims) = encode(
+        "Ada sailed to Oslo in May.", " Summary:", " Ada went to Oslo.", " She has two dogs."
     )
     weights = attention(eager, ids)
 
     def ratio(at):
-        context = weights[:, :, at, : prompt.stop].mean(-1)
-        return context / (context + weights[:, :, at, prompt.stop : at + 1].mean(-1))
+        context = weights[:, :, at - 1, : prompt.stop].mean(-1)
+        return context / (context + weights[:, :, at - 1, prompt.stop : at].mean(-1))
 
     for features, claim in zip(got["features"], claims, strict=True):
         ratios = [ratio(at) for at in range(claim.start, claim.stop)]
@@ -164,11 +164,14 @@ def test_attention_times_gradient(eager):
 @torch.no_grad()
 def test_probe(eager):
     got = recipe("A probe")
-    vectors, labels = [], []
+    vectors, labels, normed = [], [], []
     for text in got["texts"]:
         ids, words = encode(*re.findall(r" ?\w+", text))
         states = torch.cat(eager.transformer(ids, output_hidden_states=True).hidden_states)
         vectors.append(states[:, [word.stop - 1 for word in words]])
+        with eager.transformer.ln_f.register_forward_hook(lambda *x: normed.append(x[2][0])):
+            eager.transformer(ids)
+        assert_close(states[-1], normed[-1])  # as the page says of the last hidden state
         labels += [1 if word in got["nouns"] else -1 for word in text.split()]
     y, count = np.array(labels), sum(each.shape[1] for each in vectors[:3])
     offset = y[:count].mean()

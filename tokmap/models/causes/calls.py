@@ -102,7 +102,8 @@ def knock_out(
         method: "gradient" gives the target's derivative in each factor, at 1, for all links from
             one backward pass. With `renormalize=False` that is attention times gradient.
         against: a token id or a word, or one for each row; or another label. Its log-probability
-            at the target's first position is subtracted, which makes a logit difference.
+            at the target's first position is subtracted: for one token, a logit difference. A word
+            gets the target's leading space, and a sign or a line break is taken as it is typed.
         kind: for an encoder-decoder, whose `source` is what the encoder reads. It is needed only
             where `keys` or `queries` is None and the first kind that fits, of "encoder", "decoder"
             and "cross", is not the one that you mean.
@@ -155,17 +156,32 @@ def attribute(
         method: "each" is exact: the fall when that source alone is removed. "sample" is a linear
             fit over random halves of the sources, which also credits a source that has a duplicate.
             "gradient" is the derivative in the source's factor, with a backward pass for each
-            target group. "auto" averages a source's exact falls beside few and beside all of the
-            others, and so credits duplicates too.
+            target group. "auto" is defined below.
         removal: with "hide", the positions after the row's last source cannot see it. With "mask",
             no position outside it can. "delete" takes its tokens out of the row. Where hiding has
-            no meaning or would leak, it becomes masking, or deleting for recurrent layers.
+            no meaning or would leak, it becomes masking or deleting, as below.
         samples, seed: the number of random halves for "sample", by default twice the sources and
             32 at least, and their seed.
         inputs, max_tokens: as for `read_attention`.
 
     Returns:
         A float32 tensor on the model's device. It is 0 where a group has no tokens.
+
+    Notes:
+        - "auto" adds 0.4 of the fall when the source alone is removed, 0.4 of its Shapley value
+          among the row's four best sources, and 0.2 of the rise when it alone is left. The fall
+          stands in for the Shapley value of any other source, and for a measure that would delete
+          the target. Nothing is drawn at random.
+        - With more than 16 to 28 sources, the mean of three gradients chooses 12 to 24 of them to
+          measure, and is the value of the others. Several targets share those gradients. Where
+          there are none, as under "delete" or with quantized activations, all are measured.
+        - "hide" becomes "mask" in an encoder, and in a row with a target before its last source.
+        - It becomes "delete" in a model that mixes tokens outside attention, and in a row where a
+          target is predicted at a token of a source. Only a row with a target before the end of
+          its last source stays masked then, unless that source is a word or a token, or holds all
+          the positions that predict the target. `method="gradient"` is an error for deleted rows.
+        - Under deletion, "sample" fits a target on the halves that keep it, and refuses a target
+          that has tokens in several sources.
 
     Example:
         >>> name = "distilbert/distilgpt2"
