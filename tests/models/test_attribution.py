@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tokenizers
 
 import tokmap
 
@@ -124,6 +125,7 @@ def test_a_text_that_explains_itself(removal):
         (BATCH.groups().select(3), BATCH.groups().select([0, 1, 2])),
         (BATCH.find([["Gh ij."], ["Nop q."]]), BATCH.groups()),
         (BATCH.groups("sentence").select(2), BATCH.groups("sentence").select([0, 1])),
+        (BATCH.find([["Ef."], ["Nop q"]]), BATCH.find([["cd.", "So"], ["Lm.", "Ok"]])),
         (BATCH.find([["Ef"], ["Nop"]]).select(0), BATCH.groups("token")),
         (BATCH.find([["K"], ["Y"]], whole_words=False), BATCH.groups("sentence")),
     ],
@@ -138,6 +140,32 @@ def test_a_source_in_which_the_target_is_predicted_is_deleted(target, sources):
     assert_close(found, expected.where(before, 0))
     with pytest.raises(ValueError, match=r'predicted inside source \d.* removal="mask"'):
         tokmap.attribute(built, target, sources, method="gradient")
+
+
+def test_a_target_that_leaks_changes_nothing_for_the_others():
+    built, steps = (
+        tiny("llama"),
+        plain.letters().encode_batch(["Ab cd. Ef g. Hi j. K"]).groups("sentence"),
+    )
+    found = tokmap.attribute(built, steps, steps, method="each")
+    for part, removal in (slice(3), "mask"), (slice(3, 4), "delete"):
+        expected = tokmap.attribute(built, steps, steps, method="each", removal=removal)
+        assert_close(found[:, part], expected[:, part])
+
+
+def test_a_target_whose_text_has_no_probability_is_refused():
+    cut = BATCH.truncate(3).groups()
+    with pytest.raises(ValueError, match="target 1 of row 0 lost tokens to a cut"):
+        tokmap.attribute(tiny("llama"), cut, cut)
+    built = editable("bert", "MaskedLM")
+    batch = plain.letters().encode_batch(["So <mask>"])
+    with pytest.raises(ValueError, match="row 0 of the target is the mask token"):
+        tokmap.attribute(built, batch.find(["<mask>"]), batch.groups())
+    engine = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[UNK]": 0, "a": 1}, "[UNK]"))
+    engine.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words = tokmap.load(engine).encode_batch(["a a b"]).groups()
+    with pytest.raises(ValueError, match="target 2 of row 0 has an unknown token"):
+        tokmap.knock_out(tiny("llama"), words, words)
 
 
 @pytest.mark.slow
@@ -337,8 +365,7 @@ def test_the_default_credits_duplicates_and_sources_that_need_each_other(count):
     """On a made-up target, where 0 and 1 stand for each other, and 2 helps only beside either."""
 
     class Known:
-        counts, leaks = np.ones((1, count), bool), np.zeros(count, bool)
-        hides, has_gradients, variant_share = True, True, 0.05
+        counts, hides, deletes, variant_share = np.ones((1, count), bool), True, False, 0.05
 
         def falls(self, removed, share=1):
             has_fact = ~removed[:, :2].all(1)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import json
 import threading
 
 import numpy as np
@@ -367,12 +368,12 @@ def test_a_classifiers_label(model_type, method):
 
 def test_a_masked_models_target_is_what_score_gives():
     model = editable("bert", "MaskedLM")
-    target, keys = BATCH.groups().select(-1), BATCH.groups().select(0)
+    target, keys = BATCH.groups().select([-1, 1]), BATCH.groups().select(0)
     clean = tokmap.score(model, target)["surprisal"]
     falls = []
     for factor in 0, 0.99, 1.01:
         with tokmap.edit_attention(model, keys, layers=1, factor=factor):
-            falls.append((tokmap.score(model, target)["surprisal"] - clean).flatten())
+            falls.append((tokmap.score(model, target)["surprisal"] - clean).sum(1))
     run = functools.partial(tokmap.knock_out, model, target, keys, layers=1, heads="together")
     assert_close(run().flatten(), falls[0])
     assert_close(run(method="gradient").flatten(), (falls[1] - falls[2]) / 0.02, atol=2e-3)
@@ -423,6 +424,7 @@ def test_against_takes_the_word_in_the_targets_place():
     ("name", "word", "token"),
     [
         ("gpt2", ".", "."),
+        ("gpt2", "-", "Ġ-"),
         ("gpt2", " .", "Ġ."),
         ("gpt2", "\n", "Ċ"),
         ("gpt2", " ", "Ġ"),
@@ -444,6 +446,29 @@ def test_against_spells_words_and_signs_as_the_vocabulary_does(name, word, token
 def test_a_kind_that_the_model_lacks_is_refused(kind, cause):
     with pytest.raises(ValueError, match=cause):
         tokmap.knock_out(tiny("llama"), BATCH.groups(), BATCH.groups(), kind=kind)
+
+
+def test_against_compares_digits_after_their_space():
+    model = {"type": "BPE", "vocab": {"a": 0, "▁": 1, "4": 2, "5": 3, "+": 4}, "merges": []}
+    marking = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"}
+    engine = tokenizers.Tokenizer.from_str(json.dumps({"model": model, "pre_tokenizer": marking}))
+    batch = tokmap.load(engine).encode_batch(["aa+a 4", "aa+a 5"])
+    run = functools.partial(tokmap.knock_out, tiny("llama"), layers=0)
+    falls = run(batch.groups().select(-1), batch.find(["+"]))
+    given = batch[:1].groups().select(-1), batch[:1].find(["+"])
+    for five in "5", 3:
+        assert_close(run(*given, against=five)[0], falls[0] - falls[1])
+    with pytest.raises(ValueError, match="the target's own first token in row 0"):
+        run(*given, against=1)
+    with pytest.raises(TypeError, match="against must be an integer"):
+        run(*given, against=given[0])
+
+
+def test_a_cache_can_be_filled_inside_the_block():
+    model, ids = tiny("llama"), BATCH[:1].model_inputs("pt")["input_ids"]
+    with torch.no_grad(), tokmap.edit_attention(model, BATCH[:1].groups().select(1)):
+        cache = model(ids[:, :-2], use_cache=True).past_key_values
+        assert_close(model(ids[:, -2:], past_key_values=cache).logits, model(ids).logits[:, -2:])
 
 
 def test_against_takes_a_word_piece_within_a_word():

@@ -108,7 +108,7 @@ def links(keys, queries):
 class Sources:
     """Of one row, as the manual defines their removal."""
 
-    def __init__(self, case, row, target, sources, removal):
+    def __init__(self, case, row, target, sources, removal, for_leaks):
         self.case, self.row, self.ids = case, row, case.ids(row)
         self.target, self.members = case.members(target, row), case.members(sources, row)
         self.target[:, 0] = self.members[:, 0] = False
@@ -116,11 +116,13 @@ class Sources:
         comes_first = (self.target[:, None] & (self.members.cumsum(1) > 0)).any(2)
         self.counts = comes_first & ~(self.target[:, None] & self.members).any(2)
         predicted_in = (self.target[:, None, 1:] & self.members[:, :-1]).sum(2) * self.counts
-        explains_itself = (self.target & ~self.is_later).any()
-        least = self.target.sum(1, keepdim=True).clamp(min=1) if explains_itself else 1
-        if removal == "hide" and (predicted_in >= least).any():
+        is_a_source = (self.target[:, None] & self.members).any(2).any(1, keepdim=True)
+        least = torch.where(is_a_source, self.target.sum(1, keepdim=True).clamp(min=1), 1)
+        leaks = (predicted_in >= least).any(1) & (removal == "hide")
+        self.counts &= (leaks == for_leaks)[:, None]
+        if for_leaks:
             removal = "delete"
-        elif removal == "hide" and (self.target[:, 1:] & ~self.is_later[:-1]).any():
+        elif removal == "hide" and (self.target[~leaks, 1:] & ~self.is_later[:-1]).any():
             removal = "mask"
         self.removal = removal
 
@@ -178,9 +180,11 @@ def test_attribute(rng):
     meant = "delete" if case.name == "lfm2" and removal == "hide" else removal
     target = case.groups(2, rng.choice([0, 0.7, 0.7]))
     sources = case.groups(3, 0, rng.choice([1, 0.7, 0.6, 0.6])).select(slice(4))
-    rows = [Sources(case, row, target, sources, meant) for row in case.rows]
+    rows = [
+        Sources(case, row, target, sources, meant, x) for row in case.rows for x in (True, False)
+    ]
     options = {"method": method, "removal": removal, "max_tokens": case.max_tokens}
-    if any(each.removal == "delete" for each in rows):
+    if any(each.removal == "delete" and each.counts.any() for each in rows):
         case.has_hook = False
         if method == "gradient":
             with pytest.raises(ValueError, match=r"no gradient, in row .* predicted inside source"):
@@ -188,8 +192,11 @@ def test_attribute(rng):
             return
     with case.running() as model:
         found = tokmap.attribute(model, target, sources, **options)
-    for values, expected in zip(found, rows, strict=True):
-        assert_close(values, getattr(expected, method)().where(expected.counts, 0))
+    expected = torch.zeros(found.shape)
+    for each in rows:
+        if each.counts.any():
+            expected[each.row] += getattr(each, method)().where(each.counts, 0)
+    assert_close(found, expected)
 
 
 @few

@@ -51,7 +51,7 @@ def attribute(
     with _removals(target, sources, layers, removal == "hide", has_gradients) as removals:
         for each in removals:
             values = _values(each, method, samples, np.random.default_rng(seed))
-            result[each.row, :, : values.shape[1]] = np.where(each.counts, values, 0)
+            result[each.row, :, : values.shape[1]] += np.where(each.counts, values, 0)
     return torch.as_tensor(result, device=model.device)
 
 
@@ -139,11 +139,12 @@ def _prepared(model: Model, setting: Setting, sources: Any) -> tuple[Target, Gro
 def _removals(
     target: Target, sources: Groups, layers: dict[Kind, Layers], hides: bool, gradients: bool
 ) -> Iterator[Iterator[Removal]]:
-    """One for each row that has a source which can count."""
+    """Those with a source that can count: one for each row, or two that share out its targets."""
     has_sources: Any = sources.mask.any(1)
     with working(target.job, sources._plan.shape[1], gradients) as advance:
         rows = (
             each for each in experiments(target, None, advance) if has_sources[each.base.rows[0]]
         )
-        removals = (Removal(each, sources, layers, hides) for each in rows)
+        ways = (True, False) if hides and layers else (False,)
+        removals = (Removal(each, sources, layers, hides, way) for each in rows for way in ways)
         yield (each for each in removals if each.counts.any())

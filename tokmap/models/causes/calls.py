@@ -93,8 +93,9 @@ def knock_out(
     queries and group of keys. Positive means that the link helped.
 
     Args:
-        target: groups, for the plain log-probability of all their tokens in a row. For a sequence
-            classifier, a label's name or index, or one for each row.
+        target: groups, for the plain log-probability of all their tokens in a row. A group that was
+            truncated or has an unknown token is an error. For a sequence classifier, a label's name
+            or index, or one for each row.
         keys, queries, renormalize: as for `edit_attention`. None leaves an axis of length 1.
         layers, heads: each in turn, or only those of an index or a list. "together" edits all at
             once, and leaves an axis of length 1.
@@ -103,7 +104,8 @@ def knock_out(
             one backward pass. With `renormalize=False` that is attention times gradient.
         against: a token id or a word, or one for each row; or another label. Its log-probability
             at the target's first position is subtracted: for one token, a logit difference. A word
-            gets the target's leading space, and a sign or a line break is taken as it is typed.
+            gets the target's leading space, and a closing mark or a line break is taken as it is
+            typed. Where the target's space is a token of its own, a digit is read after that.
         kind: for an encoder-decoder, whose `source` is what the encoder reads. It is needed only
             where `keys` or `queries` is None and the first kind that fits, of "encoder", "decoder"
             and "cross", is not the one that you mean.
@@ -176,10 +178,10 @@ def attribute(
           measure, and is the value of the others. Several targets share those gradients. Where
           there are none, as under "delete" or with quantized activations, all are measured.
         - "hide" becomes "mask" in an encoder, and in a row with a target before its last source.
-        - It becomes "delete" in a model that mixes tokens outside attention, and in a row where a
-          target is predicted at a token of a source. Only a row with a target before the end of
-          its last source stays masked then, unless that source is a word or a token, or holds all
-          the positions that predict the target. `method="gradient"` is an error for deleted rows.
+        - It becomes "delete" in a model that mixes tokens outside attention, and for a target that
+          is predicted at a token of a source, which `method="gradient"` refuses. Such a target
+          stays masked if it is among the sources too, unless the source before it is a word or a
+          token, or holds all the positions that predict it.
         - Under deletion, "sample" fits a target on the halves that keep it, and refuses a target
           that has tokens in several sources.
 

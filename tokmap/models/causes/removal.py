@@ -43,10 +43,19 @@ def edited_layers(target: Target, removal: str) -> dict[Kind, Layers]:
 
 
 class Removal:
-    """Of the sources of an experiment's one row."""
+    """Of the sources of an experiment's one row.
+
+    No edit of attention takes from a position its own token. So a target that is predicted inside
+    a source leaks, and belongs to a second `Removal`, `for_leaks`, which deletes.
+    """
 
     def __init__(
-        self, experiment: Experiment, sources: Groups, layers: dict[Kind, Layers], hides: bool
+        self,
+        experiment: Experiment,
+        sources: Groups,
+        layers: dict[Kind, Layers],
+        hides: bool,
+        for_leaks: bool = False,
     ) -> None:
         self.experiment, self.target, self._layers = experiment, experiment.target, layers
         base, model = experiment.base, experiment.job.model
@@ -72,9 +81,12 @@ class Removal:
             self.counts &= ~self.holds
 
         may_hide = hides and bool(layers) and is_causal
-        self.hides = may_hide and bool((outputs > numbers[self._last]).all())
-        self.leaks = self._leaks(sources) if may_hide else np.zeros(len(self._members), bool)
-        self.deletes = not layers or bool(self.leaks.any())
+        self._leaks = self._find_leaks(sources) if may_hide else np.zeros_like(self.counts)
+        self._targets: Any = self._leaks.any(1) == for_leaks
+        self.counts[~self._targets] = False
+        self.deletes = for_leaks or not layers
+        is_later = outputs[self._targets[groups]] > numbers[self._last]
+        self.hides = may_hide and not self.deletes and bool(is_later.all())
         if self.deletes and self.counts.any():
             self._check_may_delete()
 
@@ -86,19 +98,16 @@ class Removal:
         np.add.at(counts, (groups[terms], holders), 1)
         return counts
 
-    def _leaks(self, sources: Groups) -> Array:
-        """(Gs,) Those in which a target is predicted. No edit of attention takes them from it.
-
-        Passages that explain each other are masked all the same, as is usual for reasoning traces,
-        since that misses only the first token of the next.
-        """
-        groups, tokens, outputs = self.target.tokens(self.row)
+    def _find_leaks(self, sources: Groups) -> Array:
+        """(Gt, Gs) Passages that explain each other are masked all the same, as is usual for
+        reasoning traces, since that misses only the first of the next one's tokens."""
+        groups, _, outputs = self.target.tokens(self.row)
         inside = self._count_inside(groups, outputs) * self.counts
-        is_leak = inside > 0
-        if is_leak.any() and tokens.min() <= self._numbers[self._last]:
-            is_whole = inside == np.bincount(groups, minlength=len(inside))[:, None]
-            is_leak &= is_whole | (sources[[self.row]].word_ids[0] >= 0)
-        return np.asarray(is_leak.any(0))
+        leaks: Array = inside > 0
+        if (is_a_source := self.holds.any(1) & leaks.any(1)).any():
+            is_partial = inside < np.bincount(groups, minlength=len(inside))[:, None]
+            leaks &= ~(is_a_source[:, None] & is_partial & (sources[[self.row]].word_ids[0] < 0))
+        return leaks
 
     def _check_may_delete(self) -> None:
         if self._members[:, self.experiment.is_image].any():
@@ -110,14 +119,12 @@ class Removal:
 
     def why_deleted(self) -> str:
         """The end of an error, if it is a leak that makes this row's sources be deleted."""
-        return bool(self.leaks.any()) * (
-            f". A target is predicted inside source {self.leaks.argmax()}, which only deleting "
-            'takes away. Leave that source out, or pass removal="mask" to cut attention alone'
-        )
-
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self._layers)
+        for target, source in np.argwhere(self._leaks)[:1]:
+            return (
+                f". Target {target} is predicted inside source {source}, which only deleting takes "
+                'away. Leave that source out, or pass removal="mask" to cut attention alone'
+            )
+        return ""
 
     @property
     def variant_share(self) -> float:
@@ -150,6 +157,7 @@ class Removal:
         """
         experiment, target, copies = self.experiment, self.target, len(removed)
         sums = target.groups[self.row] == np.arange(target.width)[:, None]
+        sums &= self._targets[:, None]
         count = int(sums.any(1).sum())  # other rows may have more targets
         is_split = not by_target and self.hides and count > 1
         sums = sums.any(0, keepdims=True) if is_split else sums
@@ -185,6 +193,7 @@ class Removal:
         groups, _, outputs = self.target.tokens(self.row)
         own = np.zeros((self.target.width, len(self._numbers)), bool)
         own[groups, self.experiment.base.columns(self._side, 0 * outputs, outputs)] = True
+        own[~self._targets] = False
         return np.vstack([own, self._is_later & ~own.any(0)])
 
     @cached_property

@@ -32,10 +32,10 @@ def in_stages(removal: Removal) -> Array:
         room = int(BUDGET / removal.variant_share - 2**PLAYERS) // 2
         room = min(max(room, FEWEST_CANDIDATES), MOST_CANDIDATES)
     values = np.zeros(counts.shape)
-    if removal.has_gradients and (is_used & ~removal.leaks).sum() > room + SCREENING:
+    if not removal.deletes and is_used.sum() > room + SCREENING:
         with suppress(NoGradientError):
             values = _by_gradients(removal)
-            is_used = _best(np.abs(values), counts, room) | removal.leaks
+            is_used = _best(np.abs(values), counts, room)
     singles = np.diag(is_used)[is_used]
     found = removal.falls(np.vstack([singles, is_used & ~singles, is_used]), 0.7)
     falls, rises = found[: len(singles)], found[-1] - found[len(singles) : -1]

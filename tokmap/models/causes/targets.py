@@ -1,7 +1,7 @@
 """What is explained: the log-probability of some tokens, or of a classifier's label."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,12 @@ from tokmap._arguments import check_integer
 from tokmap._arrays import on_host
 from tokmap._errors import InputError, InputTypeError
 from tokmap._kernels.common.flags import ADDED, SPECIAL
-from tokmap.analysis.surprisal.token_surprisal import check_unshifted, has_unpredicted_tokens
+from tokmap.analysis.surprisal.token_surprisal import (
+    check_unshifted,
+    has_unpredicted_tokens,
+    unknown_groups,
+)
+from tokmap.batch.batch import Batch
 from tokmap.decoders.steps import BYTE_LETTERS
 from tokmap.groups.groups import Groups
 from tokmap.models.adapter.head import find_head, logits_in
@@ -27,6 +32,7 @@ from tokmap.text.ragged import Array, Ragged, offsets_of, owners
 from tokmap.text.vocabulary import Vocabulary
 
 SPACE_MARKERS = ("Ġ", "▁", " ")
+CLOSING_MARKS = ".,;:!?)]}…’”%\n\r\t"
 
 
 class Target(ABC):
@@ -67,12 +73,7 @@ class Tokens(Target):
     """With `as_one`, all of a row's groups are one. `added` counts start tokens put in front."""
 
     def __init__(self, job: Job, groups: Groups, added: Array, against: Any, as_one: bool) -> None:
-        check_unshifted("a target", groups)
-        for row in np.flatnonzero(has_unpredicted_tokens(groups).any(axis=1))[:1]:
-            raise InputError(
-                f"row {row} of the target has tokens that the model is given and does not "
-                "predict: those of an image, or of a prompt that it reads in both directions"
-            )
+        _check_is_text(groups)
         self.job, self.head, plan = job, job.trials.found(find_head), groups._plan
         batch, self.width = job.batches[job.side], 1 if as_one else plan.shape[1]
         self.is_causal, self.pads_safely = self.head.kind == "causal", not self.head.feels_padding
@@ -80,29 +81,28 @@ class Tokens(Target):
         is_whole = is_whole or job.model.searches_its_ids
         self._ends_early = self.is_causal and self.pads_safely and not is_whole
         rows = plan.entry_rows
-        own = 0 * rows if as_one else owners(plan.offsets) - plan.row_offsets[rows]
+        given = owners(plan.offsets) - plan.row_offsets[rows]
         numbers = groups._batch.position_ids[plan.tokens] + added[rows]
-        rows, own, numbers = np.unique(np.stack([rows, own, numbers]), axis=1)
+        (rows, own, numbers), at = np.unique(
+            np.stack([rows, given * (not as_one), numbers]), axis=1, return_index=True
+        )
         is_masked = self.head.kind == "masked"
         # Nothing predicts a row's first token, so nothing can make it fall.
         kept = (
             batch.sequence_ids[batch.row_offsets[rows] + numbers] >= 0 if is_masked else numbers > 0
         )
-        rows, own, numbers = rows[kept], own[kept], numbers[kept]
+        rows, own, numbers, given = rows[kept], own[kept], numbers[kept], given[at][kept]
         offsets = offsets_of(np.bincount(rows, minlength=len(batch)))
         for row in np.flatnonzero(np.diff(offsets) == 0)[:as_one]:
             raise InputError(f"row {row} of the target has no token that the model predicts")
         ids = batch.ids[batch.row_offsets[rows] + numbers].astype(np.int64)
         rivals = np.full(len(ids), -1)
         if against is not None:
-            firsts = np.flatnonzero(np.diff(rows * self.width + own, prepend=-1))
-            rivals[firsts] = _rival_ids(
-                batch._columns.vocabulary, against, len(batch), rows[firsts], ids[firsts]
-            )
+            rivals = _rival_ids(batch, against, rows, own, ids)
         if (highest := max(ids.max(initial=0), rivals.max(initial=0))) >= self.head.width:
             raise InputError(f"{job.model.name} predicts {self.head.width} ids, and not {highest}")
-        self.groups, self._numbers, self._ids, self._rivals = (
-            padded(Ragged(offsets, column)) for column in (own, numbers, ids, rivals)
+        self.groups, self._given_groups, self._numbers, self._ids, self._rivals = (
+            padded(Ragged(offsets, column)) for column in (own, given, numbers, ids, rivals)
         )
         self._flags = torch.zeros(self.head.width, dtype=torch.bool, device=job.model.device)
         self._mask_id = batch._columns.vocabulary.mask_id if is_masked else None
@@ -111,6 +111,11 @@ class Tokens(Target):
             if self._mask_id is None:
                 raise InputError(
                     f"{job.model.name} is a masked model, but the batch knows no mask token"
+                )
+            for row in rows[ids == self._mask_id][:1]:
+                raise InputError(
+                    f"row {row} of the target is the mask token: write the word whose probability "
+                    "you want in its place, and it is masked for you"
                 )
 
     def tokens(self, row: int) -> tuple[Array, Array, Array]:
@@ -137,7 +142,7 @@ class Tokens(Target):
             columns = columns - 1
             is_asked &= columns >= (prefix.length if prefix else 0)
         else:
-            index = np.arange(groups.shape[1])
+            index, groups = np.arange(groups.shape[1]), self._given_groups[inputs.rows]
             hidden = np.nonzero(
                 is_asked & ~is_deleted & (groups == groups[:, [part]]) & (index >= part)
             )
@@ -163,6 +168,23 @@ class Tokens(Target):
 
         places = tuple(torch.as_tensor(each, device=device) for each in at)
         return terms.index_put(places, predictions.read(at[0], columns[at], measure))
+
+
+def _check_is_text(groups: Groups) -> None:
+    """Where `score` gives NaN, a fall would be that of something else than the group's label."""
+    check_unshifted("a target", groups)
+    for row in np.flatnonzero(has_unpredicted_tokens(groups).any(axis=1))[:1]:
+        raise InputError(
+            f"row {row} of the target has tokens that the model is given and does not "
+            "predict: those of an image, or of a prompt that it reads in both directions"
+        )
+    is_unknown = unknown_groups(groups, groups._batch._columns.vocabulary)
+    for row, group in np.argwhere((is_unknown | groups._is_cut) & groups.mask)[:1]:
+        cause = "has an unknown token" if is_unknown[row, group] else "lost tokens to a cut"
+        raise InputError(
+            f"target {group} of row {row} {cause}, so the model gives no probability of its text: "
+            "leave it out with select()"
+        )
 
 
 class Label(Target):
@@ -221,7 +243,9 @@ class Label(Target):
 
 def _per_row(name: str, given: Any, rows: int) -> list[Any]:
     given = on_host(given)
-    values = list(given) if np.ndim(given) else [np.asarray(given).item()] * rows
+    given = given.tolist() if isinstance(given, np.ndarray | np.generic) else given
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    values = list(given) if is_list else [given] * rows
     if len(values) != rows:
         raise InputError(f"{name} has {len(values)} values, but there are {rows} rows")
     return values
@@ -239,29 +263,39 @@ def _label_indices(model: Model, name: str, given: Any, rows: int) -> Array:
     )
 
 
-def _rival_ids(
-    vocabulary: Vocabulary, against: Any, count: int, rows: Array, ids: Array
-) -> list[int]:
-    """For the targets in these rows, whose first tokens have these ids."""
-    given, firsts = _per_row("against", against, count), vocabulary.tokens_of(ids)
-    return [
-        _word_id(vocabulary, given[row], first, row)
-        if isinstance(given[row], str)
-        else check_integer("against", given[row])
-        for row, first in zip(rows.tolist(), firsts, strict=True)
-    ]
+def _rival_ids(batch: Batch, against: Any, rows: Array, groups: Array, ids: Array) -> Array:
+    """For each token of the targets, the id whose log-probability is subtracted there, or -1."""
+    vocabulary, given = batch._columns.vocabulary, _per_row("against", against, len(batch))
+    firsts = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(groups, prepend=-1))
+    rivals, sizes = np.full(len(ids), -1), np.diff(firsts, append=len(ids))
+    for at, size, row in zip(firsts.tolist(), sizes.tolist(), rows[firsts].tolist(), strict=True):
+        first, rival = vocabulary.tokens[ids[at]], given[row]
+        if isinstance(rival, str):
+            rival = _word_id(vocabulary, rival, first, row)
+        rivals[at] = rival = check_integer("against", rival, 0, len(vocabulary) - 1)
+        token = vocabulary.tokens[rival]
+        if size > 1 and first in SPACE_MARKERS and token[:1].isdigit():
+            rivals[at : at + 2] = ids[at], rival  # both numbers follow a space of its own
+        elif size > 1 and rival == ids[at]:
+            raise InputError(
+                f"against is the target's own first token in row {row}, {token!r}: make the target "
+                "start where the two differ"
+            )
+    return rivals
 
 
 def _word_id(vocabulary: Vocabulary, word: str, first: str, row: int) -> int:
     """The word's token as it would stand in the place of the token `first`: with its space.
 
-    A sign or a line break is taken as it is typed, since most have no space before them.
+    A closing mark or a line break is taken as it is typed.
     """
     known, bare = vocabulary.token_ids, word.strip(" ")
-    is_word, is_word_piece = bare[:1].isalnum(), "##s" in known
+    is_word, is_word_piece = bare[:1] not in CLOSING_MARKS, "##s" in known
     markers = [each for each in SPACE_MARKERS if is_word and first.startswith(each)]
-    if is_word and is_word_piece and first.startswith("##"):
+    if bare[:1].isalnum() and is_word_piece and first.startswith("##"):
         markers = ["##"]  # WordPiece marks what goes on within a word
+    if first in SPACE_MARKERS and bare[:1].isdigit():
+        markers.append("")
     if not markers and word.startswith(" ") and not is_word_piece:
         markers = [each for each in SPACE_MARKERS if each in known]
     spellings = [bare]

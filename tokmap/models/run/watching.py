@@ -243,6 +243,7 @@ def _positions(edit: BatchEdit, side: str, rows: Array, entry: Entry) -> Array:
     positions = np.where(is_real, is_real.cumsum(1) - 1, -1)
     if ids is not None:
         edit.check_ids(side, rows, positions[:, -shape[1] :], ids)
-    if cached is None:  # with a cache, the rest of a row may come in the next pass
+    # With a cache, the rest of a row may come in the next pass.
+    if cached is None and not (side == entry.model.sides[-1] and entry.arguments.get("use_cache")):
         edit.check_lengths(side, rows, is_real.sum(1))
     return positions
