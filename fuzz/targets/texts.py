@@ -15,11 +15,12 @@ from fuzz.targets.common import (
 )
 from tests.corpus import small
 from tests.groups.plain_groups import spelled, tokens_in
-from tests.groups.test_find import held_by, plain_spans
+from tests.groups.test_find import held_by, spans_in_row
 from tests.groups.test_passages import plain_passages
 from tests.pooling.definition import rows_of
 from tests.text.test_segmentation import plain_unicode_words
-from tokmap.text.sentences import TAG, is_hard_wrapped, sentence_spans, unwrap
+from tokmap.cli.wrapping import is_hard_wrapped, unwrapped
+from tokmap.text.sentences import TAG, sentence_spans
 
 PROSE = [
     *["The owl", " It was the best of times and", " of the", "Dr.", "e.g.", "U.S.", " no. ", "J. "],
@@ -55,9 +56,9 @@ def sentences(data: bytes, folder: Path) -> None:
     untagged = TAG.sub(lambda match: "" if match["tag"] else match[0], text)
     assert without_spaces("".join(found)) == without_spaces(untagged)
 
-    unwrapped = unwrap(text)
-    assert all(a == b or (a.isspace() and b == " ") for a, b in zip(text, unwrapped, strict=True))
-    assert unwrapped != text or not is_hard_wrapped(text)
+    joined = "".join(unwrapped([f"{line}\n" for line in text.split("\n")]))
+    assert without_spaces(joined) == without_spaces(text)
+    assert len(text.splitlines()) > 1 or not is_hard_wrapped(text)
     if "\n" in text and "\r" not in text:
         saved = text.replace("\n", "\r\n")
         assert [saved[a:b].replace("\r", "") for a, b in sentence_spans(saved)] == found
@@ -88,7 +89,7 @@ def find(data: bytes, folder: Path) -> None:
     for row, encoding in enumerate(batch):
         held, expected = held_by(encoding, whole[0], 0), []
         for string in strings:
-            spans = plain_spans(text, string, whole_words)
+            spans = spans_in_row(whole[0], 0, string, whole_words)
             expected += [span for span in spans if spelled(0, *span) & held] or [(-1, -1)]
         assert groups.spans[row, : groups.counts[row]].tolist() == list(map(list, expected))
         tokens = [tokens_in(encoding, [(0, *span)])[0] for span in expected]

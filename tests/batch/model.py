@@ -107,12 +107,18 @@ class Row:
                 not regex.search(r"[\p{L}\p{N}]", self.texts[s].read(w)) for s, w in words
             ],
             "word_to_token_mapping": [self.positions(s, w) for s, w in words],
-            "word_is_cut": [
-                len(self.positions(s, w))
-                < sum(w in self.texts[s].words_of(t) for t in self.texts[s].tokens)
-                for s, w in words
-            ],
+            "word_is_cut": [self.is_cut(s, w) for s, w in words],
         }
+
+    def is_cut(self, sequence, word):
+        text, kept = self.texts[sequence], self.of(sequence)
+        start, stop = text.words[word]
+        return any(
+            word in text.words_of(token)
+            or (token.is_special and start < token.span[1] and token.span[0] < stop)
+            for token in text.tokens
+            if token.rank not in [each.rank for each in kept]
+        )
 
     def char_to_token(self, sequence, place, missing="none", unit="span"):
         spans = {

@@ -247,3 +247,8 @@ class Chains(RuleBasedStateMachine):
 
 TestChains = Chains.TestCase
 TestChains.settings = settings(stateful_step_count=10, max_examples=2 * settings().max_examples)
+
+
+def test_a_word_is_cut_where_a_special_token_inside_it_is_lost():
+    batch = reference("bert").encode_batch(["the[SEP]"], words=[["the[SEP]"]])
+    assert batch.truncate(3).word_is_cut.tolist() == [True]

@@ -1,6 +1,7 @@
 import csv
 import math
 import re
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
@@ -235,6 +236,7 @@ def test_words_may_recur_by_chance(run, text):
     [
         ("The end .", "The end."),
         ('He said , " No ( not yet ) ! " and left ...', 'He said, "No (not yet)!" and left...'),
+        ("It is $ 5 or 4 € .", "It is $5 or 4 €."),
         ("I do n't know the boys ' names", "I don't know the boys' names"),
         ("So „ nein “ & “ no ” - ' a '", "So „nein“ & “no” - 'a'"),
     ],
@@ -283,6 +285,47 @@ def test_hard_wrapped_prose(run, models):
         assert "".join(found["line"]) == "2" * 10 + "3" * 4 + "5" * 3
     by_paragraph = written(run(files, *flags, "--unwrap", "--lines"))
     assert by_paragraph["word"] == list(map(str, [*range(14), *range(3)]))
+
+
+PROSE = (
+    "It was the best of times and it was the worst of times for everyone who lived in the old town "
+    "by the river. Nobody knew what the next year would bring to the people there"
+)
+
+
+@pytest.mark.parametrize(
+    ("prose", "gap", "rest"),
+    [
+        (PROSE, "\n", "\n\nYes." * 40),
+        (PROSE, "\n\n", ""),
+        (PROSE.lower().replace(".", ""), "\n", ""),
+    ],
+    ids=["among short lines", "double-spaced", "a transcript"],
+)
+def test_other_kinds_of_wrapped_prose(run, prose, gap, rest):
+    files = {"a.txt": gap.join(textwrap.wrap(prose, 50)) + rest}
+    assert "hard-wrapped" in run(files).stderr
+    found, expected = written(run(files, "--unwrap")), written(run({"a.txt": prose + rest}))
+    assert found["surprisal"] == expected["surprisal"]
+    assert found["line"][len(prose.split()) - 1] == str(3 * len(gap) + 1)
+
+
+@pytest.mark.parametrize("text", ["a well - known man", "the boys ' dog and the girls ' cat"])
+def test_a_mark_that_may_touch_either_word_needs_a_column(run, text):
+    files = {"a.tsv": column_of(text.split())}
+    assert "has a row of its own" in run(files, *WORD).stderr
+    assert re.search("line 4: .* --spaces-column", run(files, *WORD, "--join-marks").stderr)
+
+
+def test_ids_that_start_again_do_not_join_texts(run):
+    words = ["The dog barked.", "It was loud.", "Prices rose again.", "Nobody bought bread."]
+    ids = {"story": np.repeat([1, 2], 6), "item": np.repeat([1, 2, 1, 2], 3)}
+    files, flags = (
+        {"a.tsv": column_of(" ".join(words).split(), **ids)},
+        (*WORD, "--text-id", "item"),
+    )
+    assert "line 8: this --text-id was an earlier passage's" in run(files, *flags).stderr
+    assert len(written(run(files, *flags, "--text-id", "story"))["word"]) == 12
 
 
 def test_unwrapping_adds_no_space_to_chinese(run):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import tokmap
 from tokmap.cli import app
+from tokmap.cli.images import with_answers
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -160,3 +161,15 @@ def test_a_real_model_finds_the_sentence_with_the_fact(why):
     assert "Marisol" in found["sentences"][0]["text"]
     assert np.argmax(nats) == 1
     assert nats[1] > 5
+
+
+@pytest.mark.parametrize("gap", ["", " "])
+def test_a_given_answer_has_the_space_that_the_template_writes(folders, tmp_path, gap):
+    shutil.copy(folders["plain"] / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'user' %}<s>{{ m.content }},"
+        f"{{% else %}}{gap}{{{{ m.content }}}}</s>{{% endif %}}{{% endfor %}}"
+    )
+    tok = tokmap.load(tmp_path)
+    prompt = tok.encode_chat([{"role": "user", "content": "Who"}], add_generation_prompt=True)
+    assert with_answers(tok, prompt, ["Ada"]).texts == [f"<s>Who,{gap}Ada"]

@@ -33,6 +33,15 @@ def plain_spans(text, item, whole_words):
     return [s for s in spans if not whole_words or not any(is_inside_word(text, at) for at in s)]
 
 
+def spans_in_row(whole, sequence, item, whole_words):
+    """A special token counts as one word."""
+    spans = plain_spans(texts_of(whole)[sequence], item, whole_words)
+    special = whole.char_spans[(whole.sequence_ids == sequence) & whole.special_mask].tolist()
+    if not (whole_words and isinstance(item, str)):
+        return spans
+    return [span for span in spans if not any(a < at < b for a, b in special for at in span)]
+
+
 def held_by(encoding, whole, sequence):
     """A text's characters, less those beyond the row's first or last token where it was cut."""
     spans, every = (row.char_spans[row.sequence_ids == sequence] for row in (encoding, whole))
@@ -68,7 +77,7 @@ def test_found_groups_match_the_definition(batches, rng, occurrence, whole_words
             found = [
                 (each, *span)
                 for each in (sequences if sequence is None else [sequence])
-                for span in plain_spans(texts_of(batch[row])[each], item, whole_words)
+                for span in spans_in_row(whole[source], each, item, whole_words)
                 if spelled(each, *span) & held_by(batch[row], whole[source], each)
             ]
             ambiguous += [row] * (len(found) > 1)
@@ -254,8 +263,8 @@ def test_each_occurrence_is_a_group_by_string_and_then_by_place(batches, rng, wh
         for item in items[row]:
             spans = [
                 list(span)
-                for each, text in enumerate(texts_of(batch[row]))
-                for span in plain_spans(text, item, whole_words)
+                for each in range(len(texts_of(batch[row])))
+                for span in spans_in_row(whole[source], each, item, whole_words)
                 if spelled(each, *span) & held_by(batch[row], whole[source], each)
             ]
             expected += [(getattr(item, "pattern", item), span) for span in spans or [[-1, -1]]]
@@ -274,3 +283,16 @@ def test_each_occurrence_has_its_own_tokens():
     assert last.positions().tolist() == [[7, -1], [1, 3]]
     with pytest.raises(tokmap.AlignmentError, match="row 1 does not have 'Bob'"):
         batch.find(["Bob", "Ada"], occurrence="each")
+
+
+def test_a_special_token_is_one_word():
+    batch = reference("smollm2").encode_batch(["<|im_end|><|im_end|>é the end<|im_end|>", "end"])
+    assert batch.find(["end"]).spans.tolist() == [[[26, 29]], [[0, 3]]]
+    assert batch[:1].find(["<|im_end|>"], occurrence="each").counts.tolist() == [3]
+    for found in (
+        batch.find(["end"], occurrence="each", whole_words=False),
+        batch.find([re.compile("end")], occurrence="each"),
+    ):
+        assert found.counts.tolist() == [4, 1]
+    with pytest.raises(ValueError, match="only inside a longer word or a special token"):
+        batch[:1].find(["im"])

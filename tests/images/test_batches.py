@@ -159,6 +159,28 @@ def test_every_form_of_an_image_gives_the_same(tmp_path):
     assert_same_inputs(encode("llava", [user(None)], images=[[image]]).model_inputs("pt"), expected)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_file_keeps_its_transparency_as_an_open_image_does(family, tmp_path):
+    ink = Image.new("RGBA", (60, 60))
+    ink.paste("black", (10, 10, 30, 30))
+    ink.save(tmp_path / "a.png")
+    opened, read = (encode(family, [user(each)]) for each in (ink, tmp_path / "a.png"))
+    assert_same_inputs(read.model_inputs("pt"), opened.model_inputs("pt"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": [{"image": "a.png"}]},
+        {"content": [{"type": "input_image", "image_url": "a.png"}]},
+        {"content": "What?", "images": ["a.png"]},
+    ],
+)
+def test_an_image_that_a_template_would_drop_is_refused(fields):
+    with pytest.raises(tokmap.TokmapError, match=r'message 0 of row 0 .* put \{"type": "image"'):
+        tiny("smolvlm")[0].encode_chat([{"role": "user", **fields}])
+
+
 def png_bytes():
     noise(40, 40).save(file := io.BytesIO(), "png")
     return file.getvalue()
@@ -175,6 +197,7 @@ def png_bytes():
         (Image.new("1", (10_000, 10_000)), "scale it down"),
         (Image.new("1", (5_000, 1)), "too thin"),
         (np.zeros((9, 9, 3)), "uint8"),
+        (Image.new("I;16", (9, 9)), "more than 8 bits"),
         (np.zeros((2, 9, 9, 3), np.uint8), "Video"),
         ("no-such-file.png", "names no file"),
         ("https://example.invalid/a.png", re.escape("load_image('https://example.invalid/a.png')")),

@@ -52,6 +52,7 @@ def test_boxes_follow_their_groups(batch):
             r"row 1 has the box \[0.0, 0.0, 31.0, 10.0\], outside .* 30 by 30",
         ),
         ([[], [[-1, 0, 5, 5]]], "row 1 .* outside"),
+        ([[], [[0, 0, 0.5, 1]]], "row 1 .* fractions: multiply .* 30 by 30"),
         ([[], [[5, 5, 5, 9]]], "row 1 .* no area"),
         ([[], [[0, 0, np.nan, 9]]], "row 1 .* no area"),
         ([[], [0, 0, 5, 5]], r"row 1 of boxes has shape \(4,\)"),

@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from tests.strategies import texts as hard_texts
 from tests.support import data_path
 from tests.text import treebanks
+from tokmap.cli.wrapping import is_hard_wrapped
 from tokmap.text import sentences
-from tokmap.text.sentences import is_hard_wrapped, sentence_spans, splitter_version, unwrap
+from tokmap.text.sentences import sentence_spans, splitter_version
 
 LISTS_AND_HEADINGS = [
     "1. Boil water.",
@@ -196,14 +197,6 @@ def test_wrapped_paragraphs_keep_their_sentences(name):
     assert not is_hard_wrapped("\n".join(chain.from_iterable(map(split, paragraphs))))
 
 
-def test_unwrap_changes_only_the_breaks_inside_sentences():
-    text = "Title\r\n\r\nIt was the best\r\nof times.\n\n- a\n- b\n"
-    assert unwrap(text) == "Title\r\n\r\nIt was the best  of times.\n\n- a\n- b\n"
-    assert is_hard_wrapped(text)
-    assert not is_hard_wrapped(unwrap(text))
-    assert not is_hard_wrapped("")
-
-
 PIECES = [
     *".!?…。।؟:, \n\r\t\xa0\u3000\u2028\x00\"'`“”「」()[]<>*_#-|•$😀é中กдaAI1²",
     "U.S",
@@ -221,7 +214,6 @@ def test_sentences_hold_all_of_the_text_but_whitespace_once(text):
     assert edges == sorted(edges)
     assert all(part and part == part.strip() for part in split(text))
     assert "".join("".join(split(text)).split()) == "".join(text.split())
-    assert unwrap(text).replace(">", " ").split() == text.replace(">", " ").split()
 
 
 def test_a_long_paragraph_is_read_in_windows_with_the_same_result(monkeypatch):

@@ -81,6 +81,14 @@ def test_fields_are_text_of_their_message(name):
         ("", "[THINK]Hm.[/THINK][TOOL_CALLS]f[ARGS]{}", [["Hm."], ["f[ARGS]{}"], []]),
         ("", "Use the <think> tag.", [[], [], ["Use the <think> tag."]]),
         ("", "Use `<think>` or `</think>`.", [[], [], ["Use `<think>` or `</think>`."]]),
+        ("", "I use `f`</think>So.", [["I use `f`"], [], ["So."]]),
+        ("", "```\nx\n```<tool_call>c</tool_call>", [[], ["c"], ["```\nx\n```"]]),
+        (
+            "",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>So.",
+            [["Hm."], [], ["So."]],
+        ),
+        ("", "<|START_RESPONSE|>So.<|END_RESPONSE|>", [[], [], ["So."]]),
     ],
 )
 def test_tags_in_a_given_and_a_generated_answer(opening, answer, expected):
@@ -98,6 +106,16 @@ def test_reasoning_goes_on_across_answers_but_not_across_turns():
     assert parts(whole) == [["Let me", "see", "more."], [], ["So."]]
     assert parts(encoded(chat("Hi", "<think>Hm", "Well?", "So."))) == [["Hm"], [], ["So."]]
     assert parts(tok.extend(tok.encode_batch(["Q: Why? <think>"]), ["Hm"])) == [["Hm"], [], []]
+    assert parts(tok.extend(tok.encode_batch(["A: <think>Well,"]), [" hm"])) == [["hm"], [], []]
+    assert parts(encoded(chat("A: <think>Well,", "So."))) == [[], [], ["So."]]
+
+
+def test_an_empty_last_turn_has_no_parts():
+    earlier = chat("Hi", "<think>Hm.</think>So.", "Sure?")
+    prompt = encoded(earlier, add_generation_prompt=True)
+    for batch in extended("smollm2", prompt, [2]), encoded(earlier + chat("", "")[1:]):
+        assert not any(batch.last_turn(name).mask.any() for name in ("answer", "reasoning"))
+        assert batch.groups("sentence", within="answer").labels(0) == ["So."]
 
 
 def test_parts_survive_slicing_cutting_and_storage(tmp_path):

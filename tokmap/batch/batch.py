@@ -132,7 +132,7 @@ class Batch(TokenColumns):
 
     @property
     def word_is_cut(self) -> Array:
-        """`(W,)` bool: whether the row lacks some of the word's tokens."""
+        """`(W,)` bool: whether the row lacks some of the word's tokens, or a special one in it."""
         return read_only(self._columns.words().is_cut())
 
     @property
@@ -378,7 +378,7 @@ class Batch(TokenColumns):
             missing: where a row has no tokens of a string, an "error" or an "empty" group. A row
                 that was cut inside a string is an error too, or keeps the tokens that it has.
             whole_words: a string must not start or end inside a run of letters and digits, except
-                in scripts without spaces. Patterns match anywhere.
+                in scripts without spaces, nor inside a special token. Patterns match anywhere.
             sequence: 0 or 1 to search only that text of a pair.
             within: search only inside these groups of this batch, or the messages of this role, or
                 a chat's "reasoning", "tool_call" or "answer".

@@ -30,13 +30,18 @@ TAGS = [
     (TOOL_CALL, r"(?:<\|channel\|>commentary )?to=functions\.", r"<\|call\|>"),
     (TOOL_CALL, r"\[TOOL_CALLS\]|<\|python_tag\|>", NO_TAG),
 ]
-# A tag after a backtick, or an unclosed one after a word, is only being talked about.
-BLOCK = "(?s)(?<!`)(?:{})".format(
+# What stands around an answer or a list of calls, and is no part of either.
+HEADER = (
+    r"<\|start\|>assistant|<\|channel\|>\w+<\|message\|>|<\|end\|>|<\|(?:START|END)_RESPONSE\|>"
+    "|<｜tool▁calls▁(?:begin|end)｜>"
+)
+# A tag after a single backtick, or an unclosed one after a word, is only being talked about.
+BLOCK = "(?s)(?<![^`]`)(?<!^`)(?:{})".format(
     "|".join(rf"(?:{start})(.*?){end}|(?<!\w )(?:{start})(.*)" for _, start, end in TAGS)
 )
 OPENING_AT_END = r"(?:{})\s*\Z".format("|".join(start for _, start, _ in TAGS))
 # Some prompts open the reasoning, and a stored answer then starts inside it.
-UNOPENED = r"(?s)((?:(?!<think>).)*?)(?<!`)</think>"
+UNOPENED = r"(?s)((?:(?!<think>).)*?)(?!(?<=`)</think>`)</think>"
 # How far before a turn its opening tag is looked for.
 MAX_OPENING = 64
 
@@ -67,21 +72,31 @@ def stripped(text: str, start: int, stop: int) -> Span:
     return stop - len(inside), stop - len(inside) + len(inside.rstrip())
 
 
-def parts_of_turn(text: str, spans: list[Part]) -> Iterator[Part]:
+def _contents(text: str, start: int, stop: int) -> Iterator[Part]:
+    for header in re.compile(HEADER).finditer(text, start, stop):
+        yield Part(start, header.start(), CONTENT)
+        start = header.end()
+    yield Part(start, stop, CONTENT)
+
+
+def parts_of_turn(text: str, spans: list[Part], follows_plain_text: bool = False) -> Iterator[Part]:
     """The ascending spans of one turn of the assistant, with its contents divided at tags."""
     first, last = spans[0].start, spans[-1].stop
     blocks = []
-    if opening := re.compile(OPENING_AT_END).search(text, max(first - MAX_OPENING, 0), first):
+    earlier = list(tagged_blocks(text, 0, first)) if follows_plain_text else []
+    if earlier and earlier[-1].kind == REASONING and not earlier[-1].is_closed:
+        first = earlier[-1].outer[0]
+    elif opening := re.compile(OPENING_AT_END).search(text, max(first - MAX_OPENING, 0), first):
         first = opening.start()
     elif unopened := re.compile(UNOPENED).match(text, first, last):
         blocks, first = [Block(REASONING, unopened.span(), unopened.span(1), True)], unopened.end()
     blocks += tagged_blocks(text, first, last)
 
-    divided, done = list[Part](), 0
+    divided, done = list[Part](), min(first, spans[0].start)
     for block in blocks:
-        divided += Part(done, block.outer[0], CONTENT), Part(*block.inner, block.kind)
+        divided += *_contents(text, done, block.outer[0]), Part(*block.inner, block.kind)
         done = block.outer[1]
-    divided.append(Part(done, last, CONTENT))
+    divided += _contents(text, done, last)
     for span in spans:
         for part in divided if span.kind <= CONTENT else [span]:
             start, stop = max(part.start, span.start), min(part.stop, span.stop)

@@ -48,8 +48,14 @@ def encode_prompt(
 
 
 def with_answers(tok: Tokenizer, prompt: Batch, answers: list[str]) -> Batch:
-    """A row for each answer. After "Assistant:", as in SmolVLM's template, one has a space."""
-    space = " " * (prompt[0].text or "").endswith(":")
+    """A row for each answer, with the space that the template writes before one, or after ":"."""
+    text = prompt[0].text or ""
+    has_space = text.endswith(":")
+    if prompt._columns.sources.messages is not None and not text[-1:].isspace():
+        chat = tok.encode_chat([{"role": role, "content": "?"} for role in ("user", "assistant")])
+        start = chat.last_turn().spans[0, 0, 0]
+        has_space = (chat[0].text or "")[start - 1] == " "
+    space = " " * has_space
     return tok.extend(prompt, [space + answer for answer in answers], split_special_tokens=True)
 
 

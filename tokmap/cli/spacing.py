@@ -11,6 +11,9 @@ CLOSING = re.compile(
     r"[.,;:!?…%)\]}”’»›。、，；：！？）」』،؛؟।]+[\"']*|(?i:n['’]t|['’](?:s|m|d|re|ve|ll))"
 )
 OPENING = re.compile(r"[(\[{¿¡‹（「『]+")
+# These stand before a number, and may stand after one too.
+CURRENCIES = ("$", "£", "¥", "€")
+LINKS = ("-", "/")
 # What closes each quotation mark that opens.
 QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’", "„": "“", "«": "»", "``": "''"}
 FLAGS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
@@ -19,7 +22,19 @@ FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 
 def is_mark(word: str) -> bool:
     """Whether it is punctuation or a clitic that is usually written with no space on one side."""
-    return word in QUOTES or bool(CLOSING.fullmatch(word) or OPENING.fullmatch(word))
+    is_listed = word in (*QUOTES, *CURRENCIES, *LINKS)
+    return is_listed or bool(CLOSING.fullmatch(word) or OPENING.fullmatch(word))
+
+
+def unclear_marks(words: Sequence[str]) -> list[int]:
+    """Where a hyphen may be a dash, or an opening quote the end of a plural's possessive."""
+    links = (
+        at
+        for at in range(1, len(words) - 1)
+        if words[at] in LINKS and (words[at - 1][-1] + words[at + 1][0]).isalnum()
+    )
+    opening = [at for at, word in enumerate(words) if word == "'"][:-1:2]
+    return sorted([*links, *(at for at in opening if at and words[at - 1].endswith("s"))])
 
 
 def is_unspaced(words: Sequence[str]) -> bool:
@@ -39,8 +54,10 @@ def spaces_beside_marks(words: Sequence[str]) -> list[bool]:
             spaces[at] = False
         elif OPENING.fullmatch(word):
             spaces[at] = False
+        elif word in CURRENCIES:
+            spaces[at] = not "".join(words[at + 1 : at + 2])[:1].isdigit()
         else:
-            closes = is_mark(word) or word == "''"
+            closes = word in ("'", "''") or bool(CLOSING.fullmatch(word))
         if closes and at:
             spaces[at - 1] = False
     return spaces

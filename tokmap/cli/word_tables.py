@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +15,16 @@ from tokmap.batch.stored.tables import arrow
 from tokmap.cli import spacing
 from tokmap.cli.repeats import has_repeats, separates_readings
 from tokmap.cli.table_files import TableFile, as_text, read_table
+from tokmap.cli.wrapping import is_hard_wrapped, unwrapped
 from tokmap.corpus.formats import ENDINGS, UNREADABLE, ending_of, open_input
 from tokmap.corpus.line_files import TextFile
 from tokmap.text.ragged import Array, offsets_of, owners
-from tokmap.text.sentences import is_hard_wrapped
 from tokmap.tokenizer.tokenizer import Tokenizer
 
 # A text's words, and whether a space follows each.
 SpacedText = tuple[tuple[str, ...], tuple[bool, ...]]
+# In words. Fewer rows in a run may come from texts that take turns.
+SHORTEST_PASSAGE = 3
 
 
 class TableOptions(NamedTuple):
@@ -133,6 +136,7 @@ def _texts(file: TableFile, flags: TableOptions) -> Iterator[tuple[list[int], Sp
         raise InputError(f"{file.file.path} has no words in the column {flags.column!r}")
     if not flags.repeats:
         _check_repeats(file, words, list(texts.values()))
+        _check_ids_do_not_restart(file, texts)
     if flags.spaces_column is None:
         _check_spacing(file, words, flags)
         spaces = dict.fromkeys(range(len(words)), flags.spaces is not False)
@@ -142,6 +146,12 @@ def _texts(file: TableFile, flags: TableOptions) -> Iterator[tuple[list[int], Sp
         spaces = dict(zip(rows, given, strict=True))
     for rows in texts.values():
         text = tuple(words[row] for row in rows)
+        for at in spacing.unclear_marks(text) if flags.join_marks else ():
+            raise file.bad_row(
+                rows[at],
+                f"only the original text shows which word {text[at]!r} touches: add a column that "
+                "says whether a space follows each word, and pass --spaces-column",
+            )
         after = (
             spacing.spaces_beside_marks(text) if flags.join_marks else map(spaces.__getitem__, rows)
         )
@@ -165,6 +175,20 @@ def _check_repeats(file: TableFile, words: list[str], texts: list[list[int]]) ->
             f"--text-id. Add a --text-id for the column that tells them apart{hint}, or pass "
             "--repeats if the text really repeats",
         )
+
+
+def _check_ids_do_not_restart(file: TableFile, texts: dict[tuple[str, ...], list[int]]) -> None:
+    """Texts may take turns word by word, but a later passage with the same id is another text."""
+    keys, seen = {row: key for key, rows in texts.items() for row in rows}, set()
+    for key, run in groupby(sorted(keys), keys.__getitem__):
+        if len(rows := list(run)) >= SHORTEST_PASSAGE:
+            if key in seen:
+                raise file.bad_row(
+                    rows[0],
+                    "this --text-id was an earlier passage's too. If the ids start again, as for "
+                    "each story, add a --text-id for that column. For one text, sort the table",
+                )
+            seen.add(key)
 
 
 def _check_spacing(file: TableFile, words: list[str], flags: TableOptions) -> None:
@@ -216,21 +240,10 @@ def _read_passages(path: Path, by_line: bool, unwrap: bool | None) -> Iterator[P
     # Spaces at a line's end are invisible, yet the next word would be charged for them.
     lines = [f"{line if unwrap is False else line.rstrip()}\n" for line in text.split("\n")]
     if unwrap:
-        lines = _unwrapped(lines)
+        lines = unwrapped(lines)
     text, start, line_starts = "".join(lines), 0, offsets_of(list(map(len, lines)))
     for part in text.split("\n") if by_line else [text]:
         if part.strip():
             indent = len(part) - len(part.lstrip())
             yield Passage(_name(path), part.strip(), start + indent, line_starts)
         start += len(part) + 1
-
-
-def _unwrapped(lines: list[str]) -> list[str]:
-    """Between two lines of text, one space for the line break and the whitespace around it."""
-    lines = list(lines)
-    for at in range(1, len(lines)):
-        before, after = lines[at - 1].rstrip(), lines[at].lstrip()
-        if before and after:
-            space = "" if spacing.is_unspaced([before[-1], after[0]]) else " "
-            lines[at - 1], lines[at] = before + space, after
-    return lines

@@ -15,7 +15,7 @@ import numpy as np
 from tokmap._errors import AlignmentError, InputError, InputTypeError, TokmapError
 from tokmap.batch.word_rules import require_texts
 from tokmap.groups.grouping import Grouping
-from tokmap.groups.substrings import Substrings, held_parts, sequence_count
+from tokmap.groups.substrings import SLOT, Cover, Substrings, held_parts, keys_of, sequence_count
 from tokmap.groups.within import Region
 from tokmap.text.ragged import Ragged, offsets_of, owners, rows_of
 from tokmap.text.segmentation import LETTER, MARK, character_kinds
@@ -136,6 +136,8 @@ class Search:
         if self.sequence is not None and sequences == 2:
             held[1 - self.sequence :: 2] = 0
         parts = np.column_stack([text_ids, held]).tolist()
+        typed = columns.sources.typed() if self.whole_words else None
+        specials = Cover(keys_of(typed)) if typed and len(typed.values) else None
         text_of, is_excerpt = lru_cache(sequences)(texts.__getitem__), columns.is_excerpt
 
         @cache
@@ -149,7 +151,7 @@ class Search:
                 return ()
             if isinstance(item, str):
                 spans = string_spans(item, text_of(text_id), low, high, self.whole_words)
-                return islice(spans, enough if self.region is None else None)
+                return islice(spans, enough if self.region is None and specials is None else None)
             known = matches(item, text_id)
             return known[bisect_right(known, low, key=itemgetter(1)) : bisect_left(known, (high,))]
 
@@ -160,6 +162,10 @@ class Search:
                 for start, stop in spans_in(item, *parts[slot]):
                     found += group, slot, start, stop
         table = np.array(found, np.int64).reshape(-1, 4)
+        if specials:  # the "end" of <|im_end|> is no word
+            keys = table[:, 2:] + SLOT * text_ids[table[:, 1], None].astype(np.int64)
+            is_pattern = np.array([not isinstance(each, str) for each in self.wanted.values], bool)
+            table = table[is_pattern[table[:, 0]] | ~specials.overlaps(keys, keys).any(axis=1)]
         substrings = Substrings.of(table[:, 0], table[:, 1], table[:, 2:])
         return substrings if self.region is None else substrings.take(self.region.holds(substrings))
 
@@ -192,9 +198,8 @@ class Search:
         trials = {
             f"has no token for {name}": search,
             f"has {name} only outside within=": replace(search, region=None),
-            f"has {name} only inside a longer word, which whole_words=False allows": replace(
-                search, whole_words=False
-            ),
+            f"has {name} only inside a longer word or a special token, which whole_words=False "
+            "allows": replace(search, whole_words=False),
             f"has {name} only outside sequence {self.sequence}": replace(search, sequence=None),
         }
         for reason, trial in trials.items():

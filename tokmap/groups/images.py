@@ -134,6 +134,11 @@ def _check_boxes(given: Any, image: PlacedImage | None, row: int, number: int) -
         raise InputError(
             f"row {row} has the box {box}, which has no area as (left, top, right, bottom)"
         )
+    if boxes.max() <= 1 < min(width, height):
+        raise InputError(
+            f"the boxes of row {row} all lie in the first pixel, so they seem to be fractions: "
+            f"multiply them by the size of its image {number}, {width} by {height} pixels"
+        )
     is_outside = (boxes < 0) | (boxes > np.multiply([width, height] * 2, 1 + LEAST_SHARE))
     for box in boxes[is_outside.any(axis=1)].tolist():
         raise OutOfRangeError(

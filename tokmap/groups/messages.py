@@ -66,8 +66,14 @@ def by_part(batch: Batch, name: str, which: slice = slice(None)) -> Grouping:
     messages, found = columns.sources.messages or Messages.none(len(columns.sources.texts)), []
     for text_id, row in zip(used.tolist(), rows // sequence_count(batch), strict=True):
         text = columns.sources.texts[text_id]
-        turns = _turns(text, messages, text_id)[which]
-        parts = (part for turn in turns for part in parts_of_turn(text, turn))
+        turns, own = _turns(text, messages, text_id)[which], messages.spans[text_id]
+        # A prompt without a template is one message from the text's start to the answer.
+        plain_end = int(own[0, 1]) if len(own) and own[0, 0] == 0 else -1
+        parts = (
+            part
+            for turn in filter(None, turns)
+            for part in parts_of_turn(text, turn, turn[0].start == plain_end)
+        )
         found.append(np.array([part[:2] for part in parts if part.kind == PARTS[name]], np.int32))
         if not len(found[-1]) and name != "answer" and UNRECORDED in messages.kinds[text_id]:
             raise InputError(
@@ -97,7 +103,7 @@ def _turns(text: str, messages: Messages, text_id: int) -> list[list[Part]]:
         speaker = role or speaker
         if speaker in ASSISTANT and part.start < part.stop:
             turns[-1].append(part)
-    return [turn for turn in turns if turn]
+    return turns
 
 
 def check_role(batch: Batch, role: str) -> str:

@@ -15,6 +15,7 @@ from tokmap.groups.substrings import (
     Cover,
     Substrings,
     held_parts,
+    keys_of,
     link,
     sequence_count,
 )
@@ -87,11 +88,6 @@ def cut_at_edges(kind: str, passages: Array, region: Region) -> Array:
     found = find_passages(texts, Ragged(np.arange(len(cut) + 1), cut - cut[:, :1]), kind)
     keys = np.concatenate([parts[~is_cut], found.values + cut[owners(found.offsets), :1]])
     return keys[np.argsort(keys[:, 0], kind="stable")]
-
-
-def keys_of(spans: Ragged) -> Array:
-    keys: Array = spans.values + SLOT * owners(spans.offsets)[:, None]
-    return keys
 
 
 def stretches_of(sources: Sources) -> Ragged:

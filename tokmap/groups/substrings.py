@@ -66,6 +66,11 @@ class Cover:
         return np.column_stack([self._starts[firsts], stops])
 
 
+def keys_of(spans: Ragged) -> Array:
+    keys: Array = spans.values + SLOT * owners(spans.offsets)[:, None]
+    return keys
+
+
 def sequence_count(batch: Batch) -> int:
     return batch._columns.tokens.sequences
 

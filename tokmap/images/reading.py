@@ -35,7 +35,9 @@ def read_image(given: Any, place: str) -> Any:
         if isinstance(given, str | os.PathLike | bytes):
             with pillow.open(_file_of(given, place)) as image:
                 upright = import_extra("PIL.ImageOps", "images").exif_transpose
-                return upright(_checked(image, place)).convert("RGB")
+                # Without its alpha, black ink on a clear ground would be all black.
+                mode = "RGBA" if _checked(image, place).has_transparency_data else "RGB"
+                return upright(image).convert(mode)
         if hasattr(given, "shape"):
             return _checked(pillow.fromarray(_channels_last(given, place)), place)
     except TokmapError:
@@ -94,5 +96,7 @@ def _checked(image: Any, place: str) -> Any:
         )
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise InputError(f"{place} has {size}, which is too thin to be resized: crop or pad it")
+    if image.mode[0] in "IF":  # converting these clips every value over 255 to white
+        raise InputError(f"{place} has more than 8 bits a pixel: scale it to uint8, from 0 to 255")
     image.load()
     return image

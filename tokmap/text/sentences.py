@@ -80,25 +80,6 @@ def splitter_version() -> str:
     return ", ".join([f"rules {RULES_VERSION}", *libraries])
 
 
-def is_hard_wrapped(text: str) -> bool:
-    """Whether a tenth or more of the lines end in the middle of a sentence."""
-    blocks = list(find_blocks(text))
-    inner = (line for block in blocks for line in block.lines[:-1])
-    wrapped = sum(not ends_with_stop(line.content) for line in inner)
-    return wrapped > 0 and 10 * wrapped >= sum(len(block.lines) for block in blocks)
-
-
-def unwrap(text: str) -> str:
-    """The text with spaces for the line breaks inside hard-wrapped paragraphs, and so as long."""
-    parts: list[str] = []
-    done = 0
-    for block in find_blocks(text):
-        for line, following in pairwise(block.lines):
-            parts += text[done : line.stop], " " * (following.start - line.stop)
-            done = following.start
-    return "".join([*parts, text[done:]])
-
-
 def sentence_spans(text: str) -> Iterator[tuple[int, int]]:
     """Character spans in order, with no whitespace at their ends. Only tags are in none."""
     tags = (match.span() for match in TAG.finditer(text) if match["tag"])

@@ -17,6 +17,7 @@ from tokmap.tokenizer.images import encode_images
 from tokmap.tokenizer.options import Options
 
 IMAGE_KEYS = ("image", "url", "path", "base64", "image_url")
+WRITE_A_PART = ', which a template may drop: put {"type": "image", "image": ...} into its content'
 
 
 def take_images(messages: list[Message], row: int) -> list[tuple[int, Any]]:
@@ -24,6 +25,8 @@ def take_images(messages: list[Message], row: int) -> list[tuple[int, Any]]:
     found = []
     for index, message in enumerate(messages):
         content = message.get("content")
+        if message.get("images"):
+            raise InputError(f"message {index} of row {row} has the key 'images'{WRITE_A_PART}")
         for part in content if isinstance(content, list | tuple) else ():
             kind = part.get("type") if isinstance(part, dict) else None
             if kind in ("video", "video_url"):
@@ -34,6 +37,10 @@ def take_images(messages: list[Message], row: int) -> list[tuple[int, Any]]:
             if kind in ("image", "image_url"):
                 part["type"] = "image"
                 found.append((index, _take_image(part)))
+            elif isinstance(part, dict) and "image" in str(kind or list(part)):
+                raise InputError(
+                    f"message {index} of row {row} has a part of type {kind!r}{WRITE_A_PART}"
+                )
     return found
 
 
