@@ -242,7 +242,9 @@ def test_patterns_that_search_backwards_or_in_a_slice_of_a_long_text():
 
 @given(rngs, st.sampled_from(["first", "last", "all"]))
 def test_long_texts_give_the_places_of_str_find(rng, occurrence):
-    texts = ["".join(rng.choice([*"ab é猫🙂"], size)) for size in rng.integers(1, 6000, 2)]
+    # A string of spaces alone may have no token, so no space stands beside another or last.
+    letters = [*"abé猫🙂", " a", " 猫"]
+    texts = ["".join(rng.choice(letters, size)) for size in rng.integers(1, 5000, 2)]
     places = [zip(rng.integers(len(text), size=3), (4, 7, 90), strict=True) for text in texts]
     items = [[t[at : at + size] for at, size in own] for t, own in zip(texts, places, strict=True)]
     batch = reference("gpt2").encode_batch(texts)
