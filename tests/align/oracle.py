@@ -73,6 +73,8 @@ class Oracle:
             return "equal"
         if start <= their_start:
             starts_right = start == their_start or self.became_one(text[start : their_start + 1])
+            # An unknown token may hold an invented space, which stands for a dropped one.
+            starts_right |= token == "<unk>" and self.is_no_text(text[start:their_start])
         else:
             # The space before a token may come from the end of what stands before it.
             is_spaced = self.normalize(text[: their_start + 1]).endswith(" ")
@@ -146,6 +148,8 @@ class Oracle:
         """Whether these characters, normalized, hold the token's bytes."""
         forms = [self.normalize(part)]
         forms += [as_letters(forms[0]), as_letters(as_letters(forms[0]))]
+        if any(step["type"] == "ByteLevel" for step in self.steps):  # later steps see its letters
+            forms += [whole := self.engine.normalizer.normalize_str(part), as_letters(whole)]
         if token.startswith("<0x"):
             return any(int(token[3:5], 16) in form.encode() for form in forms) or self.is_blank(
                 token

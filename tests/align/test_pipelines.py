@@ -73,7 +73,16 @@ def test_the_cache_keeps_the_ids_of_every_pipeline_that_gets_one(rng):
 
 
 @needs_old_engine
-@pytest.mark.parametrize("seed", [1040, 1455, 100743, 200896, 201263])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *(1040, 1455, 100743, 200896, 201263),
+        *(5002057, 5003893, 5004605, 5008542),  # given ids, with a typed token after dropped text
+        5008861,  # given ids, with a typed unknown piece that Unigram fuses with its neighbour
+        5006000,  # a space that a step writes before stripped ones
+        *(5002847, 5003631, 5003974),  # the engine's own offsets are off
+    ],
+)
 def test_pipelines_with_dropped_text_or_added_whitespace(seed):
     counts, wrong = check_pipeline(random.Random(seed), text_count=8)
     assert (counts["exact"], wrong) == (8, [])

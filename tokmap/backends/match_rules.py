@@ -48,6 +48,8 @@ class MatchRules:
     unknown_id: int | None = None
     whole_word_unknown: bool = False
     fuses_unknown: bool = False
+    # With no such id, the model may leave out what it cannot spell.
+    drops_text: bool = False
     # Spaces may go unspelled anywhere, shrink to one, or go beside added tokens and at the ends.
     drops_spaces: bool = False
     collapses_spaces: bool = False

@@ -114,14 +114,17 @@ def _align_strictly(
 
 
 def _may_have_missed_typed(backend: Backend, placed: Placed, found: Walked, slots: Array) -> Array:
-    """Rows that stop early, where a token that counted as inserted may stand later in the text."""
+    """Rows that leave text out, where a token that counted as inserted may stand later in it."""
     is_unsure = np.zeros(len(placed.texts), bool)
-    stops_early = (found.outcomes == ALIGNED) & (found.stops >= 0)
-    if stops_early.any():
-        inserted = placed.ids[(found.byte_spans[:, 0] < 0) & np.repeat(stops_early, placed.counts)]
+    skips = (found.outcomes == ALIGNED) & ((found.stops >= 0) | backend.match_rules.drops_text)
+    if skips.any():
+        inserted = placed.ids[(found.byte_spans[:, 0] < 0) & np.repeat(skips, placed.counts)]
         for id_ in np.setdiff1d(inserted, slots).tolist():
             if placed.texts.contains(backend.vocabulary.tokens[id_]):
-                is_unsure |= stops_early & placed.holds(id_)
+                is_unsure |= skips & placed.holds(id_)
+        # Unigram fuses a run of its unknown piece into one token, even where that is typed.
+        if (unknown := backend.vocabulary.roles.unk) is not None:
+            is_unsure |= skips & placed.holds(unknown)
     return is_unsure
 
 

@@ -89,6 +89,9 @@ def _normalizes_locally(pipeline: Pipeline, step: Json) -> bool:
             return step["content"] in blanks and (
                 is_joined or takes_one or _takes_runs(pipeline, step)
             )
+        # A space that this step writes would pass for one of those that were stripped.
+        if re.search(r"\s", step["content"]) and pipeline.steps("Strip"):
+            return False
         return is_joined or (len(pattern) == 1 and not is_regex)
     return kind in CLUSTER_NORMALIZERS or kind == "Strip"
 

@@ -105,6 +105,7 @@ def build_match_rules(
         left_stripping_ids=left_stripping,
         right_stripping_ids=right_stripping,
         invents_spaces=pipeline.invents_spaces,
+        drops_text=drops_text,
         steps=PipelineSteps(pipeline, vocabulary, added, only_added, model_unknown),
         traces_all=spells_letters_in_bytes
         or not is_local(pipeline, list(added.values()), unknown_id is not None, drops_text),
