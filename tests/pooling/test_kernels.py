@@ -106,6 +106,13 @@ def test_an_empty_key_group_takes_no_share_of_a_renormalized_row():
         assert found[0, 0, ::2].sum() == pytest.approx(1), (query, key)
 
 
+def assert_close_but_for_ties(found, expected, format, query, key):
+    # Rounding decides between x and -x.
+    if query == "absmax" and key in ("sum", "mean", "logsumexp"):
+        found, expected = abs(found), abs(expected)
+    definition.assert_close(found, expected, format)
+
+
 @pytest.mark.usefixtures("simd")
 @settings(max_examples=3 * settings().max_examples // 2)
 @given(
@@ -125,10 +132,7 @@ def test_attention_equals_the_definition(rng, format, query, key, sizes, heads, 
     expected = definition.pool_attention(attention, queries, keys, query, key, renormalize, np.nan)
     plans = plan_from(queries, sizes[0]).checked, query, plan_from(keys, sizes[1]).checked, key
     found = run(rng, attention, expected.shape, format, np.nan, 1 + len(heads), *plans, renormalize)
-    # Rounding decides between x and -x.
-    if query == "absmax" and key in ("sum", "mean", "logsumexp"):
-        found, expected = abs(found), abs(expected)
-    definition.assert_close(found, expected, format)
+    assert_close_but_for_ties(found, expected, format, query, key)
 
 
 @pytest.mark.usefixtures("simd")
@@ -177,7 +181,7 @@ def test_attention_between_words_equals_the_definition(rng, format, query, key, 
     expected = definition.pool_attention(attention, queries, keys, query, key, fill=-7)
     plans = plan_from(queries, 12).checked, query, plan_from(keys, length).checked, key
     found = run(rng, attention, expected.shape, format, -7, 2, *plans)
-    definition.assert_close(found, expected, format)
+    assert_close_but_for_ties(found, expected, format, query, key)
 
 
 @pytest.mark.usefixtures("simd")
