@@ -109,6 +109,10 @@ class Oracle:
         is_near = (is_byte or starts_right or abs(start - their_start) <= 2) and abs(
             end - their_end
         ) <= 2
+        # After a character that this step deletes, the engine's offsets are off to the text's end.
+        is_near |= any(step["type"] == "Precompiled" for step in self.steps) and any(
+            not self.normalize(each) for each in text[:start]
+        )
         return (
             "the engine slipped"
             if may_slip and is_near and self.holds(text[start:end], token)

@@ -79,8 +79,10 @@ def test_the_cache_keeps_the_ids_of_every_pipeline_that_gets_one(rng):
         *(1040, 1455, 100743, 200896, 201263),
         *(5002057, 5003893, 5004605, 5008542),  # given ids, with a typed token after dropped text
         5008861,  # given ids, with a typed unknown piece that Unigram fuses with its neighbour
-        5006000,  # a space that a step writes before stripped ones
-        *(5002847, 5003631, 5003974),  # the engine's own offsets are off
+        *(5006000, 6000008, 6008780),  # a space that a step writes before stripped ones
+        *(6000846, 6004963),  # an invented marker or a rewritten token beside dropped text
+        6006237,  # the cache, with an added token that a step makes one space of
+        *(5002847, 5003631, 5003974, 6001523, 6005873, 6007149),  # the engine's offsets are off
     ],
 )
 def test_pipelines_with_dropped_text_or_added_whitespace(seed):

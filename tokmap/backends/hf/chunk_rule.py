@@ -63,7 +63,8 @@ def find_chunk_rule(
         content, strips = token["content"], token["lstrip"] or token["rstrip"]
         is_rewritten = token["normalized"] and bool(pipeline.normalizers)
         if content.isspace() and content != " " and not strips and (is_gentle or not is_rewritten):
-            if is_rewritten and len(content) == 1:
+            # A step that replaces or strips whitespace may make a single space of it.
+            if is_rewritten and (len(content) == 1 or pipeline.steps("Replace", "Strip")):
                 return None
             continue
         if re.search(r"\s", content) or (pipeline.marker and pipeline.marker in content):

@@ -24,13 +24,31 @@ KEEPING_SPLITTERS = {"Split", "Punctuation", "Digits", "FixedLength"}
 
 def is_local(pipeline: Pipeline, added: list[Json], has_unknown: bool, drops_text: bool) -> bool:
     """`drops_text` says that the model leaves out the characters that it cannot spell."""
-    has_spaces = pipeline.marker or pipeline.is_byte_level or not pipeline.drops_spaces
     return (
         all(_normalizes_locally(pipeline, step) for step in pipeline.normalizers)
         and _splits_locally(pipeline, has_unknown)
         and not any(_may_take_other_spaces(pipeline, token) for token in added)
-        # Spaces on both sides of a dropped character would pass for one run.
-        and not (drops_text and has_spaces and pipeline.collapses_spaces)
+        and not _may_confuse_written_spaces(pipeline)
+        and not (drops_text and _may_skip_too_far(pipeline, added))
+    )
+
+
+def _may_confuse_written_spaces(pipeline: Pipeline) -> bool:
+    """Whether a space that a step writes beside a character could pass for one that was removed."""
+    writes_spaces = any(step.get("handle_chinese_chars") for step in pipeline.normalizers) or any(
+        re.search(r"\s", step["content"]) and not is_blank_pattern(step, pipeline.marker)
+        for step in pipeline.steps("Replace")
+    )
+    return writes_spaces and pipeline.collapses_spaces and not pipeline.splits_at_whitespace
+
+
+def _may_skip_too_far(pipeline: Pipeline, added: list[Json]) -> bool:
+    """Beside dropped characters: spaces on both sides would pass for one run, and neither an
+    invented marker nor a special token that is written otherwise shows where it stands."""
+    has_spaces = pipeline.marker or pipeline.is_byte_level or not pipeline.drops_spaces
+    is_rewritten = pipeline.normalizers and any(x["normalized"] and x["special"] for x in added)
+    return bool(
+        (has_spaces and pipeline.collapses_spaces) or pipeline.invents_spaces or is_rewritten
     )
 
 
@@ -89,9 +107,6 @@ def _normalizes_locally(pipeline: Pipeline, step: Json) -> bool:
             return step["content"] in blanks and (
                 is_joined or takes_one or _takes_runs(pipeline, step)
             )
-        # A space that this step writes would pass for one of those that were stripped.
-        if re.search(r"\s", step["content"]) and pipeline.steps("Strip"):
-            return False
         return is_joined or (len(pattern) == 1 and not is_regex)
     return kind in CLUSTER_NORMALIZERS or kind == "Strip"
 
