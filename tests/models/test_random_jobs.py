@@ -27,7 +27,10 @@ from tokmap.models.causes import stages
 assert_close = functools.partial(
     torch.testing.assert_close, atol=5e-4, rtol=1e-3, check_dtype=False, equal_nan=True
 )
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 few = settings(max_examples=settings().max_examples // 8)
 
 # Learned and rotary positions, windows, a soft cap, sinks, and layers without attention.

@@ -82,7 +82,7 @@ class Removal:
 
         may_hide = hides and bool(layers) and is_causal
         self._leaks = self._find_leaks(sources) if may_hide else np.zeros_like(self.counts)
-        self._targets: Any = self._leaks.any(1) == for_leaks
+        self._targets = self._leaks.any(1) == for_leaks
         self.counts[~self._targets] = False
         self.deletes = for_leaks or not layers
         is_later = outputs[self._targets[groups]] > numbers[self._last]
@@ -104,9 +104,9 @@ class Removal:
         groups, _, outputs = self.target.tokens(self.row)
         inside = self._count_inside(groups, outputs) * self.counts
         leaks: Array = inside > 0
-        if (is_a_source := self.holds.any(1) & leaks.any(1)).any():
+        if (is_a_source := self.holds.any(1, keepdims=True) & leaks).any():
             is_partial = inside < np.bincount(groups, minlength=len(inside))[:, None]
-            leaks &= ~(is_a_source[:, None] & is_partial & (sources[[self.row]].word_ids[0] < 0))
+            leaks &= ~(is_a_source & is_partial & (sources[[self.row]].word_ids[0] < 0))
         return leaks
 
     def _check_may_delete(self) -> None:
