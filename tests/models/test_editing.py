@@ -458,6 +458,7 @@ def test_against_compares_digits_after_their_space():
     given = batch[:1].groups().select(-1), batch[:1].find(["+"])
     for five in "5", 3:
         assert_close(run(*given, against=five)[0], falls[0] - falls[1])
+    assert run(*given, against=100).any()  # an id that only the model knows
     with pytest.raises(ValueError, match="the target's own first token in row 0"):
         run(*given, against=1)
     with pytest.raises(TypeError, match="against must be an integer"):

@@ -272,8 +272,8 @@ def _rival_ids(batch: Batch, against: Any, rows: Array, groups: Array, ids: Arra
         first, rival = vocabulary.tokens[ids[at]], given[row]
         if isinstance(rival, str):
             rival = _word_id(vocabulary, rival, first, row)
-        rivals[at] = rival = check_integer("against", rival, 0, len(vocabulary) - 1)
-        token = vocabulary.tokens[rival]
+        rivals[at] = rival = check_integer("against", rival)
+        token = vocabulary.tokens[rival] if rival < len(vocabulary) else ""  # it may be partial
         if size > 1 and first in SPACE_MARKERS and token[:1].isdigit():
             rivals[at : at + 2] = ids[at], rival  # both numbers follow a space of its own
         elif size > 1 and rival == ids[at]:
