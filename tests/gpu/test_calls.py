@@ -107,7 +107,9 @@ def test_an_edit(compare, renormalize):
 
 @pytest.mark.parametrize("method", ["each", "gradient"])
 def test_attribute(compare, method):
-    target, sources = LAST, GROUPS.select(1) + GROUPS.select(2) + GROUPS.select(3)
+    # They end before the position that predicts the target, so that they are hidden.
+    target, sources = LAST, GROUPS.select([1, 2, 3])
+    sources = sources.select(sources.positions() < LAST.positions("first") - 1)
     sweep = "second_sweep" if method == "gradient" else "first_sweep"
     compare(lambda model: tokmap.attribute(model, target, sources, method=method), sweep)
 
