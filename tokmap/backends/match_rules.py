@@ -76,6 +76,6 @@ class MatchRules:
 
     def closes_line(self) -> Array:
         """Whether each id has text and then a line break, as many tokenizers write a full stop."""
-        offsets, values = self.surfaces.offsets, np.append(self.surfaces.values, 0)
+        offsets, values = self.surfaces.offsets, np.pad(self.surfaces.values, (0, 1))
         visible = np.diff(np.searchsorted(np.flatnonzero(values > ord(" ")), offsets))
         return np.asarray((visible > 0) & (values[offsets[1:] - 1] == ord("\n")))

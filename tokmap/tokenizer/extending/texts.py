@@ -108,7 +108,7 @@ def _moved_starts(prompts: Columns, seams: Seams, lasts: Array) -> Array:
     """(n, 3): the text, old start and new start of each token whose character new ids finish."""
     old, new = prompts.spans().bytes[:, 0], seams.prompt_spans.bytes[:, 0]
     # An edge belongs to the first of the tokens that start there.
-    moved = np.flatnonzero((old != new) & (old != np.append(-1, old[:-1])))
+    moved = np.flatnonzero((old != new) & (old != np.append([-1], old[:-1])))
     texts = lasts[rows_of(prompts.tokens.row_offsets, moved)]
     return np.stack([texts, old[moved], new[moved]], axis=1)
 
