@@ -240,7 +240,7 @@ def _words_of(whole: Array) -> tuple[Array, Array]:
     numbers = np.maximum.accumulate(whole[:, WORD])
     every = np.arange(numbers.max(initial=-1) + 1)
     first, stop = np.searchsorted(numbers, every), np.searchsorted(numbers, every + 1)
-    ends = np.append(0, whole[:, END])[stop]
+    ends = np.append([0], whole[:, END])[stop]
     starts = np.where(first < stop, whole[first, START], ends)
     return np.stack([starts, ends], 1, dtype=np.int32), np.stack([first, stop], 1, dtype=np.int32)
 
