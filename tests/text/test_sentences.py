@@ -197,6 +197,12 @@ def test_wrapped_paragraphs_keep_their_sentences(name):
     assert not is_hard_wrapped("\n".join(chain.from_iterable(map(split, paragraphs))))
 
 
+def test_one_break_inside_a_sentence_of_a_short_text_is_wrapping():
+    assert is_hard_wrapped("Title\r\n\r\nIt was the best\r\nof times.\n\n- a\n- b\n")
+    assert not is_hard_wrapped("Title\r\n\r\nIt was the best  of times.\n\n- a\n- b\n")
+    assert not is_hard_wrapped("")
+
+
 PIECES = [
     *".!?…。।؟:, \n\r\t\xa0\u3000\u2028\x00\"'`“”「」()[]<>*_#-|•$😀é中กдaAI1²",
     "U.S",

@@ -22,7 +22,7 @@ FLAGS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 
 def is_mark(word: str) -> bool:
     """Whether it is punctuation or a clitic that is usually written with no space on one side."""
-    is_listed = word in (*QUOTES, *CURRENCIES, *LINKS)
+    is_listed = word in QUOTES or word in CURRENCIES or word in LINKS
     return is_listed or bool(CLOSING.fullmatch(word) or OPENING.fullmatch(word))
 
 

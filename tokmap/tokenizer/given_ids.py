@@ -119,12 +119,13 @@ def _may_have_missed_typed(backend: Backend, placed: Placed, found: Walked, slot
     skips = (found.outcomes == ALIGNED) & ((found.stops >= 0) | backend.match_rules.drops_text)
     if skips.any():
         inserted = placed.ids[(found.byte_spans[:, 0] < 0) & np.repeat(skips, placed.counts)]
-        for id_ in np.setdiff1d(inserted, slots).tolist():
-            if placed.texts.contains(backend.vocabulary.tokens[id_]):
-                is_unsure |= skips & placed.holds(id_)
+        ids = np.setdiff1d(inserted, slots).tolist()
         # Unigram fuses a run of its unknown piece into one token, even where that is typed.
         if (unknown := backend.vocabulary.roles.unk) is not None:
-            is_unsure |= skips & placed.holds(unknown)
+            ids.append(unknown)
+        for id_ in ids:
+            if placed.texts.contains(backend.vocabulary.tokens[id_]):
+                is_unsure |= skips & placed.holds(id_)
     return is_unsure
 
 

@@ -225,7 +225,7 @@ class Model:
                 return int(original or config.max_position_embeddings)
         return None
 
-    @property
+    @cached_property
     def searches_its_ids(self) -> bool:
         """An activated LoRA looks for its invocation tokens, so it must be given whole rows."""
         tables = (vars(module).get("peft_config") or {} for module in self.modules.values())
